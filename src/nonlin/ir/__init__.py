@@ -1,0 +1,1 @@
+"""Expression graphs: tracing, differentiation, lowering and replay."""

@@ -1,0 +1,243 @@
+"""A user's Python function, read as array inputs and parameters and traced into formulas."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+import numbers
+import typing
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+from nonlin.ir.composite import Composite, has_lowering, inline
+from nonlin.ir.formula import Formula
+from nonlin.ir.graph import inputs, node, size_limit
+from nonlin.ir.value import Operand, Value, apply
+
+MAX_ARGUMENTS = 16
+RESERVED_NAMES = ("out", "inplace", "out_scale", "out_zero_point")
+
+by_token: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+_tokens = itertools.count()
+
+
+class Role(Enum):
+    INPUT = "an array"
+    SCALAR = "a slope or scale, rounded to the compute type"
+    THRESHOLD = "a value that is compared with elements, so rounded to their dtype"
+    CHOICE = "one of a few literal values, each with kernels of its own"
+
+
+Scalar: TypeAlias = Annotated[Any, Role.SCALAR]
+Threshold: TypeAlias = Annotated[Any, Role.THRESHOLD]
+
+
+class Argument(NamedTuple):
+    name: str
+    role: Role
+    default: Any
+    choices: tuple[Any, ...] = ()
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+
+class Bound(NamedTuple):
+    """Parameters sorted out: the formula takes the inputs, then `arrays`, and `scalars`."""
+
+    formula: Formula
+    arrays: tuple[Any, ...]
+    scalars: tuple[float, ...]
+
+
+class Definition:
+    """What is known of an activation without reference to any array library."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not inspect.isfunction(function):
+            raise TypeError(f"an activation is defined by a Python function, not {function!r}")
+        self.function = function
+        self.name = function.__name__
+        self.signature = inspect.signature(function)
+        arguments = [self._read(each) for each in self.signature.parameters.values()]
+        self.inputs = [each for each in arguments if each.role is Role.INPUT]
+        self.parameters = [each for each in arguments if each.role is not Role.INPUT]
+        if not self.inputs or arguments[0].role is not Role.INPUT:
+            raise TypeError(f"{self.name}: the first argument must be an array input (no default)")
+        if len(arguments) > MAX_ARGUMENTS:
+            raise TypeError(f"{self.name}: a definition may have at most {MAX_ARGUMENTS} arguments")
+        self.rule: Callable[..., Any] | None = None
+        self.is_builtin = False
+        # Given the scalar parameters by name, says what is wrong with them, if anything.
+        self.complaint: Callable[..., str | None] | None = None
+        # Device type -> "float32" or "lower", where PyTorch's autocast casts this function.
+        self.autocast: Mapping[str, str] = {}
+        # The usual (scale, uint8 zero point) of a quantized result, if the range is fixed.
+        self.quantized_range: tuple[float, int] | None = None
+        # Front ends keep what they prepared for recent calls here.
+        self.recent: dict[Any, Any] = {}
+        self._composites: dict[tuple[Any, ...], Composite] = {}
+        self._formulas: dict[tuple[Any, ...], Formula] = {}
+        self._take_token()
+
+    def _take_token(self) -> None:
+        # Stands for this definition in a compiler's graph, which can hold only plain values.
+        self.token = f"definition {next(_tokens)}"
+        by_token[self.token] = self
+
+    def set_derivative(self, rule: Callable[..., Any]) -> None:
+        names = list(self.signature.parameters)
+        try:
+            inspect.signature(rule).bind(**dict.fromkeys(names))
+        except TypeError:
+            raise TypeError(
+                f"{self.name}: its derivative must take the same arguments: {', '.join(names)}"
+            ) from None
+        self.rule = rule
+        self._take_token()
+        for cache in (self.recent, self._composites, self._formulas):
+            cache.clear()
+
+    def defaults(self, **given: Any) -> tuple[Any, ...]:
+        """A value for every parameter, in order."""
+        names = [each.name for each in self.parameters]
+        for name in given.keys() - names:
+            raise TypeError(f"{self.name} has no parameter {name!r}; it has {names or 'none'}")
+        values = tuple(given.get(each.name, each.default) for each in self.parameters)
+        for name, value in zip(names, values, strict=True):
+            if value is inspect.Parameter.empty:
+                raise TypeError(f"{self.name} needs a value for {name!r}")
+        return values
+
+    def bind(self, values: Sequence[Any]) -> Bound:
+        """Check parameter values. Whatever is not a number is taken for an array."""
+        choices, numeric = self._sort(values)
+        scalars = {name: value for name, value in numeric.items() if type(value) is float}
+        key = (choices, tuple(scalars))
+        if key not in self._formulas:
+            self._formulas.setdefault(key, self._formula(choices, list(numeric), list(scalars)))
+        arrays = tuple(value for name, value in numeric.items() if name not in scalars)
+        return Bound(self._formulas[key], arrays, tuple(scalars.values()))
+
+    def generic_formula(self, **choices: Any) -> Formula:
+        """The formula that takes every numeric parameter as a scalar."""
+        numeric = [each.name for each in self.parameters if each.role is not Role.CHOICE]
+        for name in choices.keys() & numeric:
+            raise TypeError(f"{self.name}: {name} is an argument of the kernel, not of its source")
+        return self.bind(self.defaults(**dict.fromkeys(numeric, 1.0), **choices)).formula
+
+    def trace(self, operands: Sequence[Operand], values: Sequence[Any]) -> Value:
+        """A call from inside another definition."""
+        choices, numeric = self._sort(values)
+        return self._call(choices, operands, numeric)
+
+    def _read(self, parameter: inspect.Parameter) -> Argument:
+        name, default, annotation = parameter.name, parameter.default, parameter.annotation
+        if name in RESERVED_NAMES:
+            raise TypeError(f"{self.name}: {name!r} is reserved; give the argument another name")
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"{self.name}: a definition cannot use '/', *args or **kwargs")
+        if isinstance(annotation, str):
+            annotation = _resolve(annotation, self.function.__globals__)
+        if typing.get_origin(annotation) is Literal:
+            return Argument(name, Role.CHOICE, default, typing.get_args(annotation))
+        if default is not parameter.empty and not _is_number(default):
+            raise TypeError(
+                f"{self.name}: the default of {name!r} must be a number, or the argument must be "
+                "annotated Literal[...]"
+            )
+        for role in getattr(annotation, "__metadata__", ()):
+            if isinstance(role, Role):
+                return Argument(name, role, default)
+        return Argument(name, Role.INPUT if default is parameter.empty else Role.SCALAR, default)
+
+    def _sort(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        choices, numeric, scalars = [], {}, {}
+        for (name, role, _, allowed), value in zip(self.parameters, values, strict=True):
+            if role is Role.CHOICE:
+                if (
+                    hasattr(value, "__len__") and not isinstance(value, str)
+                ) or value not in allowed:
+                    raise ValueError(f"{self.name}: {name} must be one of {allowed}, not {value!r}")
+                choices.append(value)
+            elif _is_number(value):
+                # Adding 0 drops the sign of a zero, which cache keys could not tell apart.
+                numeric[name] = scalars[name] = float(value) + 0.0
+                if math.isnan(scalars[name]):
+                    raise ValueError(f"{self.name}: {name} is NaN")
+            elif value is None or isinstance(value, str | numbers.Number):
+                raise TypeError(f"{self.name}: {name} must be a real number or an array: {value!r}")
+            else:
+                numeric[name] = value
+        if self.complaint and scalars.keys() == numeric.keys() and self.complaint(**scalars):
+            raise ValueError(f"{self.name}: {self.complaint(**scalars)}")
+        return tuple(choices), numeric
+
+    def _formula(self, choices: tuple[Any, ...], numeric: list[str], scalars: list[str]) -> Formula:
+        arrays = [name for name in numeric if name not in scalars]
+        count = len(self.inputs)
+        nodes = dict(zip(arrays, inputs(len(arrays), count), strict=True))
+        nodes.update((name, node("parameter", attr=index)) for index, name in enumerate(scalars))
+        operands = list(map(Value, inputs(count)))
+        result = self._call(choices, operands, {name: Value(nodes[name]) for name in numeric})
+        with size_limit():  # traces the function, and counts what it calls
+            inline([result.node], has_lowering)
+        return Formula(self.name, count + len(arrays), [result.node], scalars)
+
+    def _call(
+        self, choices: tuple[Any, ...], operands: Sequence[Operand], numeric: dict[str, Any]
+    ) -> Value:
+        if choices not in self._composites:
+            self._composites[choices] = self._composite(choices)
+        thresholds = [each.name for each in self.parameters if each.role is Role.THRESHOLD]
+        rounded = (
+            apply("threshold", v) if name in thresholds else v for name, v in numeric.items()
+        )
+        return self._composites[choices](*operands, *rounded)
+
+    def _composite(self, choices: tuple[Any, ...]) -> Composite:
+        arguments = [*self.inputs, *self.parameters]
+        names = [each.name for each in arguments if each.role is not Role.CHOICE]
+        literals = [each.name for each in arguments if each.role is Role.CHOICE]
+        rule = self.rule
+
+        def by_name(values: Sequence[Value]) -> dict[str, Any]:
+            return dict(zip([*names, *literals], [*values, *choices], strict=True))
+
+        def meaning(*values: Value) -> Operand:
+            return self._results(self.function(**by_name(values)), 1, "return one value")[0]
+
+        def partials(*values: Value) -> Sequence[Operand]:
+            demand = "have a derivative that returns one value per array input"
+            return self._results(rule(**by_name(values)), len(self.inputs), demand) if rule else ()
+
+        overrides = rule is not None and not self.is_builtin
+        return Composite(
+            self.name, arity=len(names), meaning=meaning, partials=partials, overrides=overrides
+        )
+
+    def _results(self, returned: Any, count: int, demand: str) -> Sequence[Operand]:
+        results = returned if isinstance(returned, tuple | list) else (returned,)
+        if len(results) != count or not all(isinstance(r, Value) or _is_number(r) for r in results):
+            raise TypeError(f"{self.name} must {demand}, not {returned!r}")
+        return results
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) or type(value).__name__ in ("bfloat16", "bool")
+
+
+def _resolve(annotation: str, scope: dict[str, Any]) -> Any:
+    """Evaluate a postponed annotation, even if its names were not imported at module level."""
+    ours = {"Scalar": Scalar, "Threshold": Threshold, "Literal": Literal}
+    head, bracket, rest = annotation.partition("[")
+    for text, names in ((annotation, scope), (head.rpartition(".")[2] + bracket + rest, ours)):
+        try:
+            return eval(text, dict(names))
+        except (NameError, AttributeError):
+            continue
+    return None

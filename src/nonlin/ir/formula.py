@@ -1,0 +1,154 @@
+"""An elementwise function of several arrays, closed under differentiation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from nonlin.dtypes import DType
+from nonlin.ir.composite import has_lowering, inline, is_elementary
+from nonlin.ir.differentiate import Slope, differentiate, settle, total
+from nonlin.ir.graph import TRUE, Kind, Node, inputs, node, ordered, substitute
+from nonlin.ir.interpret import HostPart, Library, interpret
+from nonlin.ir.lower import Program
+from nonlin.ir.value import Value
+
+T = TypeVar("T")
+
+
+class Masked(NamedTuple):
+    """A forward and backward pair that pass one bit per element between them."""
+
+    forward: Formula  # inputs -> output, mask
+    backward: Formula  # mask, incoming gradient -> wanted gradients
+
+
+class Formula:
+    """Outputs as expressions of `arity` arrays and some scalars, for any dtype."""
+
+    def __init__(
+        self, name: str, arity: int, outputs: Sequence[Node], scalar_names: Sequence[str]
+    ) -> None:
+        self.name = name
+        self.arity = arity
+        self.outputs = tuple(outputs)
+        self.scalar_names = scalar_names
+        # Front ends keep the launches that they prepared for recent layouts here.
+        self.recent: dict[Any, Any] = {}
+        self._derived: dict[tuple[Any, ...], Any] = {}
+
+    def slopes(self, index: int) -> list[Slope | None]:
+        """Each output's derivative in one input."""
+        return self._once(differentiate, self.outputs, node("input", attr=index))
+
+    def vjp(self, wanted: tuple[int, ...]) -> Formula:
+        """(inputs, an incoming gradient per output) -> the gradient of each wanted input."""
+        return self._once(Formula._vjp, self, wanted)
+
+    def jvp(self, wanted: tuple[int, ...]) -> Formula:
+        """(inputs, a tangent per wanted input) -> the tangent of each output."""
+        return self._once(Formula._jvp, self, wanted)
+
+    def only(self, kept: tuple[int, ...]) -> Formula:
+        """The same, with just some of its outputs."""
+        return self if len(kept) == len(self.outputs) else self._once(Formula._only, self, kept)
+
+    def masked(self, wanted: tuple[int, ...]) -> Masked | None:
+        """The one-bit pair, if the wanted gradients see the inputs only through one condition."""
+        return self._once(Formula._masked, self, wanted)
+
+    def program(
+        self, dtype: DType, input_dtypes: tuple[DType, ...], output_dtypes: tuple[DType, ...]
+    ) -> Program:
+        """Lower for a call whose result is of `dtype`."""
+        return self._once(Formula._program, self, dtype, input_dtypes, output_dtypes)
+
+    def replay(
+        self, library: Library, arrays: Sequence[Any], scalars: Sequence[float], dtype: DType
+    ) -> list[Any]:
+        """Evaluate with a library's own operations, on arrays already of the compute type.
+
+        Broadcast the outputs for which `fills_shape` is false.
+        """
+        outputs, host, leaves = self._replayable
+        known = host.constants(library, scalars, dtype)
+        for leaf in leaves:
+            known[leaf] = arrays[leaf.attr] != 0 if leaf.op == "flag" else arrays[leaf.attr]
+        return interpret(outputs, library, known, dtype)
+
+    @cached_property
+    def fills_shape(self) -> list[bool]:
+        """For each output, whether it reads every input."""
+        return [
+            sum(each.op in ("input", "flag") for each in ordered([output])) == self.arity
+            for output in self._replayable[0]
+        ]
+
+    @cached_property
+    def is_transcendental(self) -> bool:
+        return any(each.op == "call" for each in ordered(self._replayable[0]))
+
+    @cached_property
+    def overrides_derivative(self) -> bool:
+        """Whether differentiating a replay of it would miss a derivative that a user gave."""
+        kept = inline(self.outputs, lambda each: each.overrides or has_lowering(each))
+        return any(each.op == "call" and each.attr.overrides for each in ordered(kept))
+
+    @cached_property
+    def _replayable(self) -> tuple[list[Node], HostPart, list[Node]]:
+        outputs = inline(self.outputs, is_elementary)
+        leaves = [each for each in ordered(outputs) if each.op in ("input", "flag")]
+        return outputs, HostPart(self.name, outputs), leaves
+
+    def _once(self, make: Callable[..., T], *args: Any) -> T:
+        key = (make, *args[1:])
+        if key not in self._derived:
+            self._derived.setdefault(key, make(*args))
+        result: T = self._derived[key]
+        return result
+
+    def _like(self, suffix: str, arity: int, outputs: Sequence[Node]) -> Formula:
+        return Formula(f"{self.name}_{suffix}", arity, outputs, self.scalar_names)
+
+    def _only(self, kept: tuple[int, ...]) -> Formula:
+        return self._like("part", self.arity, [self.outputs[index] for index in kept])
+
+    def _vjp(self, wanted: tuple[int, ...]) -> Formula:
+        incoming = inputs(len(self.outputs), self.arity)
+        gradients = [_dot(self.slopes(index), incoming) for index in wanted]
+        return self._like("backward", self.arity + len(incoming), gradients)
+
+    def _jvp(self, wanted: tuple[int, ...]) -> Formula:
+        incoming = inputs(len(wanted), self.arity)
+        rows = zip(*map(self.slopes, wanted), strict=True)
+        return self._like("tangent", self.arity + len(wanted), [_dot(r, incoming) for r in rows])
+
+    def _masked(self, wanted: tuple[int, ...]) -> Masked | None:
+        def is_condition(each: Node) -> bool:
+            return each.kind is Kind.BOOL and each.varying and each.op != "not"
+
+        gradients = inline(self.vjp(wanted).outputs, has_lowering)
+        reached = ordered(gradients, is_condition)
+        conditions = [each for each in reached if is_condition(each)] or [TRUE]
+        if len(conditions) > 1 or not set(reached).isdisjoint(inputs(self.arity)):
+            return None
+        renamed = {node("input", attr=self.arity): node("input", attr=1)}
+        if conditions[0] is not TRUE:
+            renamed[conditions[0]] = node("flag", attr=0)
+        return Masked(
+            self._like("masking", self.arity, [*self.outputs, *conditions]),
+            self._like("masked_backward", 2, substitute(gradients, renamed)),
+        )
+
+    def _program(
+        self, dtype: DType, input_dtypes: tuple[DType, ...], output_dtypes: tuple[DType, ...]
+    ) -> Program:
+        return Program(
+            self.name, self.outputs, self.scalar_names, dtype, input_dtypes, output_dtypes
+        )
+
+
+def _dot(slopes: Sequence[Slope | None], incoming: Sequence[Node]) -> Node:
+    pairs = zip(slopes, incoming, strict=True)
+    return settle(total(slope and slope.times(Value(factor)) for slope, factor in pairs))

@@ -1,0 +1,97 @@
+"""Running a graph with another library's operations, and on the host in float64."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nonlin.dtypes import DType
+from nonlin.ir.composite import inline, is_elementary
+from nonlin.ir.graph import Kind, Node, fold, ordered
+
+FUNCTIONS = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc")
+
+# What a library must supply: the FUNCTIONS, select, real and truth (which make a constant), and
+# round (to a DType and back). Python's operators do the rest.
+Library = Mapping[str, Callable[..., Any]]
+
+_OPERATORS: Library = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "fma": lambda a, b, c: a * b + c,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+}
+
+_HOST: Library = {
+    **{name: getattr(np, name) for name in FUNCTIONS if hasattr(np, name)},
+    "real": np.float64,
+    "truth": np.bool_,
+    "select": lambda condition, chosen, other: chosen if condition else other,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": lambda x: np.float64(math.erf(x)),
+    "erfc": lambda x: np.float64(math.erfc(x)),
+}
+
+
+def interpret(
+    outputs: Sequence[Node], library: Library, known: dict[Node, Any], dtype: DType
+) -> list[Any]:
+    """Evaluate a graph whose only composites are elementary, given its `known` nodes."""
+
+    def step(current: Node, args: list[Any]) -> Any:
+        if current.op == "threshold":
+            return library["round"](*args, dtype)
+        name = current.attr.name if current.op == "call" else current.op
+        return (library.get(name) or _OPERATORS[name])(*(args or [current.attr]))
+
+    return fold(outputs, step, known)
+
+
+class HostPart:
+    """The largest expressions in a graph that depend on no array."""
+
+    def __init__(self, name: str, outputs: Sequence[Node]) -> None:
+        self.nodes = [
+            each for each in ordered(outputs, lambda each: not each.varying) if not each.varying
+        ]
+        self._name = name
+        self._plain = inline(self.nodes, is_elementary)
+        self._parameters = [each for each in ordered(self._plain) if each.op == "parameter"]
+
+    def evaluate(self, scalars: Sequence[float], dtype: DType) -> list[float]:
+        """Their values, found in float64 and rounded to the compute type; 0 or 1 if boolean."""
+        known = {each: np.float64(scalars[each.attr]) for each in self._parameters}
+        with np.errstate(all="ignore"):
+            values = interpret(self._plain, {**_HOST, "round": self._round}, known, dtype)
+        return [dtype.compute.round(float(value)) for value in values]
+
+    def constants(
+        self, library: Library, scalars: Sequence[float], dtype: DType
+    ) -> dict[Node, Any]:
+        """Their values as a library's own constants."""
+        return {
+            each: library["truth"](bool(value))
+            if each.kind is Kind.BOOL
+            else library["real"](value)
+            for each, value in zip(self.nodes, self.evaluate(scalars, dtype), strict=True)
+        }
+
+    def _round(self, threshold: float, dtype: DType) -> np.float64:
+        rounded = dtype.round(float(threshold))
+        if math.isinf(rounded) and math.isfinite(threshold):
+            raise ValueError(
+                f"{self._name}: the threshold {threshold} is beyond the range of {dtype}"
+            )
+        return np.float64(rounded)

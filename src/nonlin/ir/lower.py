@@ -1,0 +1,95 @@
+"""From a formula's graph to the primitives that a back end prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nonlin.dtypes import MASK, DType
+from nonlin.ir.composite import has_lowering, inline
+from nonlin.ir.graph import ZERO, Kind, Node, fold, node, ordered, real, rebuild, truth
+from nonlin.ir.interpret import HostPart
+from nonlin.ir.value import Value
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
+
+
+class Program:
+    """One element's arithmetic for fixed dtypes: all that a back end needs to know.
+
+    Every real is of type `compute`. Input i is read by the node `input` i, or by `flag` i if its
+    dtype is MASK; `results[i]` is rounded once and stored to output i. Constants are already
+    values of the compute type.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        outputs: Sequence[Node],
+        scalar_names: Sequence[str],
+        dtype: DType,
+        input_dtypes: tuple[DType, ...],
+        output_dtypes: tuple[DType, ...],
+    ) -> None:
+        self.name = name
+        self.scalar_names = scalar_names
+        self.dtype = dtype
+        self.compute = dtype.compute
+        self.input_dtypes = input_dtypes
+        self.output_dtypes = output_dtypes
+        # Back ends keep compiled code here, so that it lives as long as the activation does.
+        self.compiled: dict[Any, Any] = {}
+
+        outputs = inline(outputs, has_lowering)
+        host = HostPart(name, outputs).nodes
+        variable = [each for each in host if any(n.op == "parameter" for n in ordered([each]))]
+        self._arguments = HostPart(name, variable)
+        self.uniform_nodes = self._arguments.nodes
+        known = self._constants(HostPart(name, [each for each in host if each not in variable]))
+        for index, each in enumerate(self.uniform_nodes):
+            argument = node("uniform", attr=index)
+            known[each] = _is_set(argument) if each.kind is Kind.BOOL else argument
+        self.results = fold(fold(outputs, self._lower, known), self._round_constant)
+        self.nodes = ordered(self.results)
+
+    def uniforms(self, scalars: Sequence[float]) -> list[float]:
+        """The kernel's scalar arguments, one for each of `uniform_nodes`."""
+        return self._arguments.evaluate(scalars, self.dtype)
+
+    def describe_uniforms(self) -> list[str]:
+        """How to work out each scalar argument from the parameters, in ASCII."""
+
+        def step(current: Node, args: list[str]) -> str:
+            if current.op == "parameter":
+                return ascii(self.scalar_names[current.attr])[1:-1]
+            if current.op in _INFIX:
+                text = f"({args[0]} {_INFIX[current.op]} {args[1]})"
+            else:
+                name = current.attr.name if current.op == "call" else current.op
+                name = self.dtype.name if name == "threshold" else name
+                text = f"{name}({', '.join(args)})" if args else repr(current.attr)
+            return text if len(text) < 200 else "..."
+
+        return fold(self.uniform_nodes, step)
+
+    def _constants(self, part: HostPart) -> dict[Node, Node]:
+        return part.constants({"real": real, "truth": truth}, (), self.dtype)
+
+    def _lower(self, current: Node, args: list[Node]) -> Node:
+        if current.op == "call":
+            lowered: Value = current.attr.lowering(self.compute, *map(Value, args))
+            return lowered.node
+        if current.op == "threshold":
+            return args[0] if self.dtype is self.compute else node("round", *args, attr=self.dtype)
+        if current.op == "flag" and self.input_dtypes[current.attr] is not MASK:
+            return _is_set(node("input", attr=current.attr))
+        return rebuild(current, args)
+
+    def _round_constant(self, current: Node, args: list[Node]) -> Node:
+        if current.op == "real":
+            return real(self.compute.round(current.attr))
+        return rebuild(current, args)
+
+
+def _is_set(number: Node) -> Node:
+    return node("not", node("eq", number, ZERO))

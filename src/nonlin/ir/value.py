@@ -1,0 +1,232 @@
+"""The symbolic value that a definition is called with, and the operations that need no series."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from typing import Any, NoReturn, TypeAlias
+
+from nonlin.ir.graph import ONE, Kind, Node, node, real, truth
+
+Operand: TypeAlias = "Value | float"
+
+_ARITHMETIC_UFUNCS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+_OPS = (
+    "where, abs, sign, minimum, maximum, clamp, fma, sqrt, exp, expm1, log, log1p, tanh, "
+    "sigmoid, softplus, erf, erfc"
+)
+
+
+def _advice(name: str = "") -> str:
+    name = {"absolute": "abs", "clip": "clamp", "expit": "sigmoid"}.get(name, name)
+    if name in _OPS.split(", "):
+        return f"write nonlin.ops.{name}(...) instead"
+    return f"use arithmetic and the functions of nonlin.ops instead: {_OPS}"
+
+
+class Value:
+    """One element of an array, or a parameter, while a definition is traced."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def __repr__(self) -> str:
+        return f"<traced {self.node.kind.value} value>"
+
+    def __add__(self, other: Operand) -> Value:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __pow__(self, power: int) -> Value:
+        if not isinstance(power, numbers.Real) or power % 1 != 0:
+            raise TypeError(
+                "the power in x ** n must be a constant integer; for other powers write "
+                "nonlin.ops.sqrt(x) or nonlin.ops.exp(n * nonlin.ops.log(x))"
+            )
+        result = Value(ONE)
+        for bit in f"{abs(int(power)):b}":
+            result = result * result * self if bit == "1" else result * result
+        return 1 / result if power < 0 else result
+
+    def __rpow__(self, base: float) -> NoReturn:
+        raise TypeError("for b ** x write nonlin.ops.exp(x * nonlin.ops.log(b))")
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply("le", other, self)
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return apply("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return ~(self == other)
+
+    def __and__(self, other: Value | bool) -> Value:
+        return Value(node("and", as_condition(self), as_condition(other)))
+
+    def __or__(self, other: Value | bool) -> Value:
+        return Value(node("or", as_condition(self), as_condition(other)))
+
+    def __invert__(self) -> Value:
+        return Value(node("not", as_condition(self)))
+
+    __rand__ = __and__
+    __ror__ = __or__
+    __hash__ = None  # type: ignore[assignment]
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a definition cannot branch on a value: write nonlin.ops.where(condition, a, b) for "
+            "'if', & | ~ for 'and', 'or', 'not' and chained comparisons, and nonlin.ops.minimum "
+            "or maximum for min and max"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(f"the math module and float() cannot take a traced value; {_advice()}")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"a traced value is not an array; {_advice()}")
+
+    __jax_array__ = __array__
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        # `np.float64(2) * x` arrives here, as does `np.exp(x)`.
+        if method == "__call__" and not kwargs and ufunc.__name__ in _ARITHMETIC_UFUNCS:
+            return _ARITHMETIC_UFUNCS[ufunc.__name__](*(Value(as_real(arg)) for arg in args))
+        raise TypeError(f"{ufunc.__name__} cannot take a traced value; {_advice(ufunc.__name__)}")
+
+    def __array_function__(self, function: Any, *args: Any) -> NoReturn:
+        name = function.__name__
+        raise TypeError(f"numpy.{name} cannot take a traced value; {_advice(name)}")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        # A TypeError from an operator would be swallowed and reworded by PyTorch.
+        name = function.__name__
+        raise TypeError(f"torch's {name} cannot take a traced value; {_advice(name)}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a traced value has no attribute {name!r}; {_advice(name)}")
+
+
+def as_real(operand: object) -> Node:
+    """The node of a traced value or a number. A condition counts as 1 or 0."""
+    if isinstance(operand, Value):
+        if operand.node.kind is Kind.BOOL:
+            return node("select", operand.node, ONE, real(0))
+        return operand.node
+    if type(operand).__module__ == "numpy" and getattr(operand, "ndim", None) == 0:
+        operand = operand.item()  # type: ignore[attr-defined]
+    if isinstance(operand, numbers.Real):
+        return real(float(operand))
+    raise TypeError(
+        f"expected a traced value or a number, not {type(operand).__name__}: nonlin.ops works "
+        "inside a definition under @nonlin.activation, and arrays enter one as arguments"
+    )
+
+
+def as_condition(operand: object) -> Node:
+    if isinstance(operand, bool):
+        return truth(operand)
+    if isinstance(operand, Value) and operand.node.kind is Kind.BOOL:
+        return operand.node
+    raise TypeError(
+        "expected a condition such as x > 0, inside a definition under @nonlin.activation; "
+        "& and | bind tightly, so write (x > 0) & (x < 1)"
+    )
+
+
+def apply(op: str, *operands: Operand) -> Value:
+    return Value(node(op, *map(as_real, operands)))
+
+
+def where(condition: Value | bool, chosen: Operand, other: Operand) -> Value:
+    """`chosen` where the condition holds, else `other`. Only that branch gets a gradient."""
+    return Value(node("select", as_condition(condition), as_real(chosen), as_real(other)))
+
+
+def absolute(x: Operand) -> Value:
+    """|x|. The gradient at 0 is 0."""
+    return apply("abs", x)
+
+
+def sign(x: Operand) -> Value:
+    """-1, 0 or 1, and NaN at NaN. The gradient is 0."""
+    x = Value(as_real(x))
+    return where(x > 0, 1, where(x < 0, -1, where(x == 0, 0, float("nan"))))
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """The larger, or NaN if either is. At a tie the gradient goes to `b`."""
+    return where(apply("le", a, b) | ~apply("eq", b, b), b, a)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """The smaller, or NaN if either is. At a tie the gradient goes to `b`."""
+    return where(apply("le", b, a) | ~apply("eq", b, b), b, a)
+
+
+def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
+    """x held within the bounds given. At a bound the gradient goes to the bound, not to x."""
+    x = Value(as_real(x)) if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c, rounded once."""
+    return apply("fma", a, b, c)
+
+
+def sqrt(x: Operand) -> Value:
+    """The square root, correctly rounded."""
+    return apply("sqrt", x)
