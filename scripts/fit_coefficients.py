@@ -1,0 +1,141 @@
+"""Fit the polynomials of src/nonlin/approx and write them to coefficients.py.
+
+Each is a weighted minimax fit. Coefficients are rounded to the target type one at a time, lowest
+first, and the rest are fitted again, so that later ones make up for the rounding of earlier ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import mpmath as mp
+import numpy as np
+
+from nonlin.dtypes import FLOAT32, FLOAT64, DType
+
+mp.mp.prec = 200
+POINTS = 600
+TARGET = Path(__file__).parents[1] / "src/nonlin/approx/coefficients.py"
+
+
+@dataclass
+class Fit:
+    name: str
+    meaning: str
+    function: Callable
+    weight: Callable  # turns the polynomial's error into the relative error of the result
+    intervals: tuple  # for float32 and float64
+    terms: tuple[int, int]
+
+
+def mills_correction(v):
+    ratio = v + mp.mpf("0.375")
+    a = 4 * ratio / (1 - ratio)
+    return mp.ncdf(-a) * mp.exp(a * a / 2) * (a * 5 / 2 + 2) - 1
+
+
+FITS = [
+    Fit(
+        "EXP2",
+        "(2^r - 1) / r, |r| <= 0.501",
+        lambda r: (2**r - 1) / r,
+        lambda r: abs(r) / 2**r,
+        ((-0.501, 0.501),) * 2,
+        (6, 11),
+    ),
+    Fit(
+        "EXPM1",
+        "(exp(r) - 1 - r) / r^2, |r| <= 0.347",
+        lambda r: (mp.expm1(r) - r) / r**2,
+        lambda r: abs(r * r / mp.expm1(r)),
+        ((-0.347, 0.347),) * 2,
+        (5, 10),
+    ),
+    Fit(
+        "ATANH",
+        "2 (atanh(s) - s) / s^3 in z = s^2, |s| <= 1/3",
+        lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z / 2,
+        ((0, 1 / 9),) * 2,
+        (4, 10),
+    ),
+    Fit(
+        "ERF",
+        "erf(x) / x - 1 in z = x^2, |x| <= 1",
+        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
+        lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)),
+        ((0, 1),) * 2,
+        (7, 12),
+    ),
+    Fit(
+        "MILLS",
+        "Phi(-a) exp(a^2 / 2) (2.5 a + 2) - 1 in v = a / (a + 4) - 0.375, a <= 15 or 39",
+        mills_correction,
+        lambda v: 1 / (1 + mills_correction(v)),
+        ((-0.375, 15 / 19 - 0.375), (-0.375, 39 / 43 - 0.375)),
+        (10, 23),
+    ),
+    Fit(
+        "TANH_REMAINDER",
+        "(x - tanh(x)) / x^3 in z = x^2, |x| <= 1",
+        lambda z: (1 - mp.tanh(mp.sqrt(z)) / mp.sqrt(z)) / z,
+        lambda z: z / (1 - mp.tanh(mp.sqrt(z)) / mp.sqrt(z)),
+        ((0, 1),) * 2,
+        (8, 16),
+    ),
+]
+
+
+def minimax(basis: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """Lawson's iteration: least squares, with ever more weight on the worst points."""
+    scale = np.abs(basis).max(axis=0)
+    emphasis = np.ones(len(residual))
+    for _ in range(60):
+        root = np.sqrt(emphasis)
+        solution = np.linalg.lstsq(basis / scale * root[:, None], residual * root, rcond=1e-15)[0]
+        emphasis *= np.abs(basis / scale @ solution - residual) + 1e-300
+        emphasis = emphasis / emphasis.max() + 1e-9
+    return solution / scale
+
+
+def solve(fit: Fit, dtype: DType) -> tuple[list[float], float]:
+    low, high = fit.intervals[dtype is FLOAT64]
+    terms = fit.terms[dtype is FLOAT64]
+    angles = np.pi * (np.arange(POINTS) + 0.5) / POINTS
+    grid = (low + high) / 2 + (high - low) / 2 * np.cos(angles)
+    samples = [(x, fit.function(x), fit.weight(x)) for x in map(mp.mpf, grid)]
+    basis = np.vander(grid, terms, increasing=True) * np.array([[float(s[2])] for s in samples])
+    coefficients = [mp.mpf(0)] * terms
+
+    def residual() -> np.ndarray:
+        highest_first = coefficients[::-1]
+        return np.array([float((y - mp.polyval(highest_first, x)) * w) for x, y, w in samples])
+
+    for first in range(terms):
+        # The solver works in float64, so it is given only what is still missing.
+        for _ in range(1 if first else 3):
+            for index, change in enumerate(minimax(basis[:, first:], residual()), first):
+                coefficients[index] += change
+        coefficients[first] = mp.mpf(dtype.round(float(coefficients[first])))
+    return [float(each) for each in coefficients], np.abs(residual()).max()
+
+
+def render() -> str:
+    lines = [
+        '"""Polynomials, lowest power first. Written by scripts/fit_coefficients.py."""',
+        "",
+        "from nonlin.dtypes import FLOAT32, FLOAT64",
+    ]
+    for fit in FITS:
+        lines += ["", f"# {fit.meaning}", f"{fit.name} = {{"]
+        for dtype in (FLOAT32, FLOAT64):
+            coefficients, error = solve(fit, dtype)
+            lines.append(f"    {dtype.name.upper()}: (  # relative error {error:.1e}")
+            lines += [f"        {each!r}," for each in coefficients]
+            lines.append("    ),")
+        lines.append("}")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    TARGET.write_text(render())

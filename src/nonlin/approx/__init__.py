@@ -1,0 +1,1 @@
+"""Elementary functions, built from correctly rounded operations so that every device agrees."""

@@ -1,0 +1,111 @@
+"""Pieces that the approximations share: constants, polynomials and the reduction of 2^x."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from nonlin.approx.coefficients import EXP2
+from nonlin.dtypes import DType
+from nonlin.ir.graph import node
+from nonlin.ir.value import Operand, Value, as_real, fma, where
+
+LN2 = Fraction("0.693147180559945309417232121458176568075500134")
+LOG2_E = 1 / LN2
+SQRT_2 = Fraction("1.414213562373095048801688724209698078569671875")
+SQRT_2PI = Fraction("2.506628274631000502415765284811045253006986741")
+
+# A tail such as x exp(x) is still normal where exp(x) is not, so it is carried 2^32 too large.
+HEADROOM = 32
+RAISE = 2.0**HEADROOM
+LOWER = 1 / RAISE
+
+# Beyond this every exponential tail is exactly 0 in float64. Plain formulas hold x here, so that
+# an infinity gives the limit and not 0 times infinity.
+FAR = 1000.0
+
+
+def normal_limit(dtype: DType) -> float:
+    """Just past the x at which exp(-x) stops being normal."""
+    return (dtype.bias - 1) * math.log(2) + 0.1
+
+
+def tail_limit(dtype: DType) -> float:
+    """An x past which exp(-x) is not normal even when multiplied by 2^13."""
+    return (dtype.bias + 12) * math.log(2)
+
+
+def saturation(dtype: DType) -> float:
+    """An x past which exp(-x) is lost beside 1, even when multiplied by 2^8."""
+    return (dtype.digits + 9) * math.log(2)
+
+
+def split(dtype: DType, constant: Fraction) -> tuple[float, float]:
+    """An exact constant as the sum of two floats."""
+    high = dtype.round(float(constant))
+    return high, float(constant - Fraction(high))
+
+
+def at_most(x: Value, limit: float) -> Value:
+    return where(x > limit, limit, x)
+
+
+def at_least(x: Value, limit: float) -> Value:
+    return where(x < limit, limit, x)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = Value(as_real(coefficients[-1]))
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def bits(op: str, *operands: Value | int) -> Value:
+    """An operation on bit patterns."""
+    args = (
+        each.node if isinstance(each, Value) else node("integer", attr=each) for each in operands
+    )
+    return Value(node(op, *args))
+
+
+def with_sign_of(dtype: DType, magnitude: Value, x: Value) -> Value:
+    sign = bits("iand", bits("to_bits", x), 1 << (dtype.bits - 1))
+    return bits("from_bits", bits("ior", bits("to_bits", magnitude), sign))
+
+
+def rounder(dtype: DType, shift: int = 0) -> float:
+    """Adding this rounds to an integer n, with the exponent of 2^(n + shift) in the low bits."""
+    return 1.5 * 2.0 ** (dtype.digits - 1) + dtype.bias + shift
+
+
+def power_of_two(dtype: DType, rounded: Value) -> Value:
+    """The power of two that a sum with `rounder` stands for."""
+    return bits("from_bits", bits("shl", bits("to_bits", rounded), dtype.digits - 1))
+
+
+def exp2_parts(
+    dtype: DType, x: Value, rate: tuple[Operand, Operand], magic: Operand
+) -> tuple[Value, Value]:
+    """(s, q) with s (1 + q) = 2^(x rate + shift), where `magic` is `rounder(dtype, shift)`.
+
+    The rate is a sum of two floats and the product is never rounded, which keeps the far tails
+    accurate. The caller keeps s normal, or discards the result.
+    """
+    high, low = rate
+    rounded = fma(x, high, magic)
+    r = fma(x, low, fma(x, high, magic - rounded))
+    return power_of_two(dtype, rounded), r * polynomial(r, EXP2[dtype])
+
+
+def exp_parts(
+    dtype: DType, x: Value, rate: Fraction | int = 1, shift: int = 0
+) -> tuple[Value, Value]:
+    """(s, q) with s (1 + q) = 2^shift exp(rate x)."""
+    return exp2_parts(dtype, x, split(dtype, rate * LOG2_E), rounder(dtype, shift))
+
+
+def joined(parts: tuple[Value, Value]) -> Value:
+    s, q = parts
+    return fma(q, s, s)

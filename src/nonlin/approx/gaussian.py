@@ -1,0 +1,99 @@
+"""erf, erfc and x Phi(x), all from one fit of the normal distribution's tail."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from nonlin.approx import blocks
+from nonlin.approx.blocks import FAR, HEADROOM, LOWER, SQRT_2, SQRT_2PI, at_most, polynomial
+from nonlin.approx.coefficients import ERF, MILLS
+from nonlin.approx.exponential import exp
+from nonlin.dtypes import DType
+from nonlin.ir.composite import Composite
+from nonlin.ir.value import Value, clamp, fma, maximum, where
+
+_DENSITY = float(1 / SQRT_2PI)
+_ERF_SLOPE = float(2 * SQRT_2 / SQRT_2PI)
+
+
+def _gauss_parts(dtype: DType, a: Value, rate: Fraction, shift: int) -> tuple[Value, Value]:
+    """(s, q) with s (1 + q) = 2^shift exp(-rate a^2). Rounding a^2 would cost a^2 ULPs."""
+    high, low = blocks.split(dtype, -rate * blocks.LOG2_E)
+    product = a * high
+    rest = fma(a, low, fma(a, high, -product))
+    return blocks.exp2_parts(dtype, a, (product, rest), blocks.rounder(dtype, shift))
+
+
+def _mills_parts(dtype: DType, a: Value, scale: float = 1) -> tuple[Value, Value]:
+    """(w, d) with (1 + w) / d = Phi(-t) exp(t^2 / 2), at t = scale a."""
+    return polynomial(a / (a + 4 / scale) - 0.375, MILLS[dtype]), fma(a, 2.5 * scale, 2)
+
+
+def _times(lead: Value, w: Value, q: Value) -> Value:
+    """lead (1 + w) (1 + q), rounding only small terms before the last step."""
+    return fma(lead, fma(w, q, w + q), lead)
+
+
+def _reach(dtype: DType) -> float:
+    return math.sqrt(2 * blocks.tail_limit(dtype))
+
+
+def _upper_tail(dtype: DType, x: Value) -> Value:
+    """erfc(|x|), down through the subnormals."""
+    a = at_most(abs(x), math.sqrt((dtype.bias + dtype.digits) * math.log(2)))
+    s, q = _gauss_parts(dtype, a, Fraction(1), 64)
+    w, d = _mills_parts(dtype, a, float(SQRT_2))
+    return _times(2 / d, w, q) * s * 2.0**-64
+
+
+def _lower_erfc(dtype: DType, x: Value) -> Value:
+    tail = _upper_tail(dtype, x)
+    return where(abs(x) < 0.25, 1 - _erf_near_zero(dtype, x), where(x < 0, 2 - tail, tail))
+
+
+def _erf_near_zero(dtype: DType, x: Value) -> Value:
+    return fma(x, polynomial(x * x, ERF[dtype]), x)
+
+
+def _lower_erf(dtype: DType, x: Value) -> Value:
+    far = blocks.with_sign_of(dtype, 1 - _upper_tail(dtype, x), x)
+    return where(abs(x) < 1, _erf_near_zero(dtype, x), far)
+
+
+def _lower_product(dtype: DType, x: Value) -> Value:
+    a = abs(x)
+    s, q = _gauss_parts(dtype, a, Fraction(1, 2), HEADROOM)
+    w, d = _mills_parts(dtype, a)
+    # Raised before the division, or a tiny x would pass through the subnormals.
+    tail = where(a > _reach(dtype), 0, _times(a * s / d, w, q))
+    return fma(tail, -LOWER, blocks.at_least(x, 0))
+
+
+def _lower_product_slope(dtype: DType, x: Value) -> Value:
+    a = abs(x)
+    raised = blocks.joined(_gauss_parts(dtype, a, Fraction(1, 2), HEADROOM))
+    w, d = _mills_parts(dtype, a)
+    tail = where(a > _reach(dtype), 0, fma(a, -_DENSITY, (1 + w) / d) * raised)
+    return where(x < 0, tail * LOWER, fma(tail, -LOWER, 1))
+
+
+def _cdf(x: Value) -> Value:
+    return 0.5 * erfc(x * -math.sqrt(0.5))
+
+
+def _product_slope(x: Value) -> Value:
+    x = clamp(x, -FAR, FAR)
+    return _cdf(x) + x * exp(x * x * -0.5) * _DENSITY
+
+
+erf = Composite("erf", partials=lambda x: [exp(-(x * x)) * _ERF_SLOPE], lowering=_lower_erf)
+erfc = Composite("erfc", partials=lambda x: [exp(-(x * x)) * -_ERF_SLOPE], lowering=_lower_erfc)
+
+_slope = Composite("x_times_cdf_slope", meaning=_product_slope, lowering=_lower_product_slope)
+x_times_normal_cdf = Composite(
+    "x_times_normal_cdf",
+    meaning=lambda x: maximum(x, -FAR) * _cdf(x),
+    partials=lambda x: [_slope(x)],
+    lowering=_lower_product,
+)

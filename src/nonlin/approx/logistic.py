@@ -1,0 +1,81 @@
+"""sigmoid, tanh and softplus, with slopes that are right in both tails."""
+
+from __future__ import annotations
+
+from nonlin.approx import blocks
+from nonlin.approx.blocks import HEADROOM, at_most, exp_parts, joined, saturation
+from nonlin.approx.coefficients import TANH_REMAINDER
+from nonlin.approx.exponential import exp, expm1_scaled
+from nonlin.approx.logarithm import log1p, log1p_near_zero
+from nonlin.dtypes import DType
+from nonlin.ir.composite import Composite
+from nonlin.ir.value import Value, fma, maximum, where
+
+
+def _lower_sigmoid(dtype: DType, x: Value) -> Value:
+    s, q = exp_parts(dtype, at_most(x, saturation(dtype)), -1)
+    return where(x < -blocks.normal_limit(dtype), 0, 1 / fma(q, s, s + 1))
+
+
+def raised_square(raised: Value) -> Value:
+    """2^HEADROOM (1 + e)^2, from 2^HEADROOM e."""
+    root = fma(raised, 2.0 ** (-HEADROOM // 2), 2.0 ** (HEADROOM // 2))
+    return root * root
+
+
+def _bell(rate: int) -> Composite:
+    """rate^2 sigmoid'(rate x). From the output, as y (1 - y), the upper tail would be lost."""
+
+    def lowering(dtype: DType, x: Value) -> Value:
+        raised = joined(exp_parts(dtype, abs(x), -rate, HEADROOM))
+        result = raised * rate**2 / raised_square(raised)
+        return where(abs(x) > blocks.tail_limit(dtype) / rate, 0, result)
+
+    bell: Composite = Composite(
+        f"bell({rate})",
+        meaning=lambda x: rate**2 * sigmoid(rate * x) * sigmoid(-(rate * x)),
+        partials=lambda x: [bell(x) * tanh(x * (rate / 2)) * -rate],
+        lowering=lowering,
+    )
+    return bell
+
+
+def _lower_tanh(dtype: DType, x: Value) -> Value:
+    twice = at_most(abs(x) * 2, saturation(dtype))
+    grown = expm1_scaled(dtype, twice, blocks.rounder(dtype))
+    return blocks.with_sign_of(dtype, grown / (grown + 2), x)
+
+
+def _lower_tanh_remainder(dtype: DType, x: Value) -> Value:
+    a = abs(x)
+    z = a * a
+    small = z * a * blocks.polynomial(z, TANH_REMAINDER[dtype])
+    s, q = exp_parts(dtype, at_most(a, saturation(dtype)), 2)
+    large = (a - 1) + 2 / fma(q, s, s + 1)
+    return blocks.with_sign_of(dtype, where(a < 1, small, large), x)
+
+
+def _lower_softplus(dtype: DType, x: Value) -> Value:
+    e = where(abs(x) > blocks.normal_limit(dtype), 0, joined(exp_parts(dtype, abs(x), -1)))
+    return blocks.at_least(x, 0) + log1p_near_zero(dtype, e)
+
+
+_sigmoid_slope = _bell(1)
+_tanh_slope = _bell(2)
+
+sigmoid = Composite("sigmoid", partials=lambda x: [_sigmoid_slope(x)], lowering=_lower_sigmoid)
+tanh = Composite("tanh", partials=lambda x: [_tanh_slope(x)], lowering=_lower_tanh)
+softplus = Composite(
+    "softplus",
+    # Not with abs(x), which a framework would differentiate to 0 at 0.
+    meaning=lambda x: maximum(x, 0) + log1p(exp(where(x > 0, -x, x))),
+    partials=lambda x: [sigmoid(x)],
+    lowering=_lower_softplus,
+)
+# x - tanh(x), which as written loses every digit near 0.
+tanh_remainder = Composite(
+    "tanh_remainder",
+    meaning=lambda x: x - tanh(x),
+    partials=lambda x: [tanh(x) ** 2],
+    lowering=_lower_tanh_remainder,
+)

@@ -1,0 +1,125 @@
+"""x times a logistic gate of x.
+
+As written, these products fail three ways: the gate is subnormal while the product is not, an
+infinite x meets a zero gate, and the rounding of the gate's argument grows with its size.
+"""
+
+from __future__ import annotations
+
+from fractions import Fraction
+
+from nonlin.approx import blocks
+from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, at_most, exp_parts, joined
+from nonlin.approx.logistic import raised_square, sigmoid, softplus, tanh
+from nonlin.dtypes import DType
+from nonlin.ir.composite import Composite
+from nonlin.ir.value import Operand, Value, clamp, fma, maximum, where
+
+
+class _SigmoidGate:
+    """sigmoid(u), with u = linear x + cubic x^3."""
+
+    def __init__(self, linear: Fraction, cubic: Fraction) -> None:
+        self.linear = linear
+        self.cubic = cubic
+
+    def _rate(self, x: Value, power: int = 1) -> Operand:
+        """u / x, or with `power` 3 the derivative of u."""
+        linear = float(self.linear)
+        return fma(x * x, float(power * self.cubic), linear) if self.cubic else linear
+
+    def _reaching(self, u: float) -> float:
+        """The x at which the argument is u, by Newton's method."""
+        linear, cubic, x = float(self.linear), float(self.cubic), u
+        for _ in range(40):
+            x -= (linear * x + cubic * x**3 - u) / (linear + 3 * cubic * x**2)
+        return x
+
+    def _exp_parts(self, dtype: DType, x: Value, shift: int) -> tuple[Value, Value]:
+        """2^shift exp(-u), with u / x carried as a sum of two floats."""
+        if not self.cubic:
+            return exp_parts(dtype, x, -self.linear, shift)
+        linear = -self.linear * blocks.LOG2_E
+        # So short that subtracting `high` from it, below, is exact.
+        grid = 2 ** (dtype.digits - 8)
+        coarse = Fraction(round(linear * grid), grid)
+        cubic, cubic_low = blocks.split(dtype, -self.cubic * blocks.LOG2_E)
+        z = x * x
+        high = fma(z, cubic, float(coarse))
+        low = fma(z, cubic, float(coarse) - high) + fma(z, cubic_low, float(linear - coarse))
+        low = fma(fma(x, x, -z), cubic, low)
+        return blocks.exp2_parts(dtype, x, (high, low), blocks.rounder(dtype, shift))
+
+    def product(self, x: Value) -> Value:
+        return maximum(x, -FAR) * sigmoid(x * self._rate(x))
+
+    def slope(self, x: Value) -> Value:
+        x = clamp(x, -FAR, FAR)
+        u = x * self._rate(x)
+        return sigmoid(u) * (1 + x * self._rate(x, 3) * sigmoid(-u))
+
+    def lower_product(self, dtype: DType, x: Value) -> Value:
+        s, q = self._exp_parts(dtype, x, -HEADROOM)
+        result = x / fma(q, s, s + LOWER) * LOWER
+        result = where(x < -self._reaching(blocks.tail_limit(dtype)), 0, result)
+        return where(x > self._reaching(blocks.saturation(dtype)), x, result)
+
+    def lower_slope(self, dtype: DType, x: Value) -> Value:
+        # With e = exp(-|u|) and v = 1 + x u': e (e + v) / (1 + e)^2 below 0, else (1 + e v) / ...
+        x = at_most(x, self._reaching(blocks.saturation(dtype)))
+        raised = joined(self._exp_parts(dtype, abs(x), HEADROOM))
+        v = fma(x, self._rate(x, 3), 1)
+        numerator = where(x < 0, raised * fma(raised, LOWER, v), fma(raised, v, RAISE))
+        result = numerator / raised_square(raised)
+        return where(x < -self._reaching(blocks.tail_limit(dtype)), 0, result)
+
+
+def x_times_sigmoid(linear: Fraction | int, cubic: Fraction | int = 0) -> Composite:
+    """x sigmoid(linear x + cubic x^3), for exact positive constants."""
+    gate = _SigmoidGate(Fraction(linear), Fraction(cubic))
+    name = f"x_times_sigmoid({float(linear)}, {float(cubic)})"
+    slope = Composite(f"slope of {name}", meaning=gate.slope, lowering=gate.lower_slope)
+    return Composite(
+        name,
+        meaning=gate.product,
+        partials=lambda x: [slope(x)],
+        lowering=gate.lower_product,
+    )
+
+
+def _lower_tanh_softplus(dtype: DType, x: Value) -> Value:
+    # With E = exp(-x), 1 / tanh(softplus(x)) = E + 1/2 + 1 / (4 E + 2): nothing cancels.
+    s, q = exp_parts(dtype, x, -1, -HEADROOM)
+    shifted = fma(q, s, s + LOWER / 2)
+    result = x / (shifted + LOWER**2 / 4 / shifted) * LOWER
+    result = where(x < -blocks.tail_limit(dtype), 0, result)
+    return where(x > blocks.saturation(dtype), x, result)
+
+
+def _tanh_softplus_slope(x: Value) -> Value:
+    x = clamp(x, -FAR, FAR)
+    gate = tanh(softplus(x))
+    return gate + x * sigmoid(x) * (1 - gate * gate)
+
+
+def _lower_tanh_softplus_slope(dtype: DType, x: Value) -> Value:
+    # With e = exp(x) and n = e (e + 2): n / (n + 2) + 4 x e (1 + e) / (n + 2)^2.
+    x = at_most(x, blocks.saturation(dtype) / 2)
+    raised = joined(exp_parts(dtype, x, 1, HEADROOM))
+    n = raised * fma(raised, LOWER, 2)
+    d = fma(n, LOWER, 2)
+    result = fma(x * 4, fma(raised, LOWER, 1) * raised / d, n) / d * LOWER
+    return where(x < -blocks.tail_limit(dtype), 0, result)
+
+
+_slope = Composite(
+    "x_times_tanh_softplus_slope",
+    meaning=_tanh_softplus_slope,
+    lowering=_lower_tanh_softplus_slope,
+)
+x_times_tanh_softplus = Composite(
+    "x_times_tanh_softplus",
+    meaning=lambda x: maximum(x, -FAR) * tanh(softplus(x)),
+    partials=lambda x: [_slope(x)],
+    lowering=_lower_tanh_softplus,
+)
