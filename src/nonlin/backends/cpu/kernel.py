@@ -1,0 +1,50 @@
+"""Compiled loops, and the jobs that apply them to a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+from nonlin.backends.cpu.jit import Code, compile_lock
+from nonlin.backends.cpu.lookup import emit_lookup
+from nonlin.backends.cpu.loop import emit_loop
+from nonlin.backends.cpu.runtime import runtime
+from nonlin.backends.cpu.runtime.job import pack_job
+from nonlin.backends.cpu.target import host
+from nonlin.backends.layout import Loops
+from nonlin.ir.lower import Program
+
+
+class Job:
+    """A launch that lacks only its addresses. It keeps its machine code alive."""
+
+    __slots__ = ("_code", "launch", "words")
+
+    def __init__(self, code: Code, grain: int, inputs: int, loops: Loops, arguments: bytes) -> None:
+        self._code = code
+        self.words = pack_job(code.address("loop"), grain, inputs, loops, arguments)
+        self.launch = runtime().launch
+
+    def run(self, team: int, elements: int, addresses: Sequence[int]) -> None:
+        """`team` is a number of our own threads, or the address of a framework's parallel-for."""
+        if self.launch(team, self.words, elements, *addresses):
+            raise RuntimeError("a nonlin kernel could not run: an array has no memory behind it")
+
+
+def prepare(program: Program, loops: Loops, scalars: Sequence[float]) -> Job:
+    """Compile if need be. A job of one loop serves any number of elements."""
+    arguments = b"".join(map(program.compute.encode, program.uniforms(scalars)))
+    with compile_lock:
+        if "cpu" not in program.compiled:
+            program.compiled["cpu"] = Code(emit_loop(program, host()), host())
+    grain = 16 if len(program.nodes) < 20 else 8
+    return Job(program.compiled["cpu"], grain, len(program.input_dtypes), loops, arguments)
+
+
+def prepare_lookup(table: bytes, loops: Loops) -> Job:
+    return Job(_lookup_code(), 64, 1, loops, table)
+
+
+@cache
+def _lookup_code() -> Code:
+    return Code(emit_lookup(host()), host())

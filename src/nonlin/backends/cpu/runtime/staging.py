@@ -1,0 +1,88 @@
+"""Native code that copies a stretch of a strided operand to or from a contiguous buffer."""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from nonlin.backends.cpu.runtime.builder import Function, Word
+from nonlin.backends.cpu.runtime.job import OperandField
+
+_CHUNK = 32  # bytes moved at a time
+
+
+def locate(f: Function, base: Word, strides: Word, index: Word, depth: Word) -> Word:
+    """The address of the element at a loop index."""
+    address = f.variable(base)
+    with f.count(0, depth) as axis:
+        address.set(address + index[axis] * strides[axis])
+    return address
+
+
+def advance(f: Function, index: Word, shape: Word, elements: Word) -> None:
+    """Move a loop index on. The outermost extent is endless, which stops the carry."""
+    index[0] = index[0] + elements
+    axis = f.variable(0)
+    with f.repeat(lambda: index[axis] >= shape[axis]):
+        carry = f.variable(1)
+        with f.when(index[axis] >= shape[axis] * 2):
+            carry.set(index[axis] // shape[axis])
+        index[axis] = index[axis] - carry * shape[axis]
+        axis.set(axis + 1)
+        index[axis] = index[axis] + carry
+
+
+def define_move(module: ir.Module) -> Function:
+    """move(buffer, base, operand, shape, depth, start index, count, outward)."""
+    copy = _define_copy(module)
+    f = Function(module, "move", 8)
+    buffer, base, operand, shape, depth, start, count, outward = f.args
+    size, strides = operand[OperandField.SIZE], operand.slot(OperandField.STRIDES)
+    index = f.stack(depth)
+    with f.count(0, depth) as axis:
+        index[axis] = start[axis]
+    done = f.variable(0)
+    with f.repeat(lambda: done < count):
+        run = f.minimum(shape[0] - index[0], count - done)
+        memory, staged = locate(f, base, strides, index, depth), buffer + done * size
+        to = f.choose(outward, memory, staged), f.choose(outward, strides[0], size)
+        source = f.choose(outward, staged, memory), f.choose(outward, size, strides[0])
+        f.call(copy, *to, *source, run, size)
+        done.set(done + run)
+        advance(f, index, shape, run)
+    f.leave()
+    return f
+
+
+def _define_copy(module: ir.Module) -> Function:
+    """copy(to, its stride, source, its stride, count, element size), touching no other byte."""
+    f = Function(module, "copy", 6)
+    for size in (1, 2, 4, 8):
+        with f.when(f.args[5].equals(size)):
+            _copy_elements(f, size)
+    f.leave()
+    return f
+
+
+def _copy_elements(f: Function, size: int) -> None:
+    to, to_stride, source, stride, count, _ = f.args
+    element, lanes = ir.IntType(8 * size), _CHUNK // size
+    done = f.variable(0)
+
+    def load(kind: ir.Type) -> ir.Value:
+        return f.builder.load((source + done * stride).pointer(kind), align=1)
+
+    def store(value: ir.Value) -> None:
+        f.builder.store(value, (to + done * to_stride).pointer(value.type), align=1)
+
+    # Broadcast, contiguous and every second element, each as one load and a shuffle. The last
+    # reads one element past those that it keeps, so it stops short of the end.
+    for step, spare in ((0, 0), (1, 0), (2, 1)):
+        with f.when(to_stride.equals(size) & stride.equals(step * size)):
+            with f.repeat(lambda spare=spare: done + (lanes + spare) <= count):  # type: ignore[misc]
+                loaded = load(ir.VectorType(element, max(1, step * lanes)))
+                picks = ir.VectorType(ir.IntType(32), lanes)([step * i for i in range(lanes)])
+                store(f.builder.shuffle_vector(loaded, loaded, picks))
+                done.set(done + lanes)
+    with f.repeat(lambda: done < count):
+        store(load(element))
+        done.set(done + 1)

@@ -1,0 +1,75 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return "avx512bw" in self.features
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if self.has_mask_registers else 256 if "avx2" in self.features else 128
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.is_arm or "f16c" in self.features
+
+    @property
+    def missing(self) -> list[str]:
+        """Instructions that are done in software here, with the same bits but slowly."""
+        return [name for name in ("fma", "f16c") if self.is_x86 and name not in self.features]
+
+    @property
+    def instruction_set(self) -> str:
+        if self.is_x86:
+            return {512: "AVX-512", 256: "AVX2", 128: "SSE"}[self.vector_bits]
+        return "NEON" if self.is_arm else "generic"
+
+    def machine(self) -> llvm.TargetMachine:
+        features = [f"+{name}" for name in sorted(self.features)]
+        if self.is_x86:
+            # A virtual machine may hide features that the processor's name implies.
+            features += [f"-{name}" for name in _IMPLIED if name not in self.features]
+            features.append("-prefer-256-bit")
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        llvm.initialize_native_asmparser()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            cpu=self.cpu,
+            features=",".join(features),
+            opt=2,
+            reloc="static" if self.is_x86 else "default",
+            jit=True,
+        )
+
+
+_IMPLIED = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2", "avx512f")
+
+
+@cache
+def host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system
+        features = {}
+    enabled = frozenset(name for name, present in features.items() if present)
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), enabled)

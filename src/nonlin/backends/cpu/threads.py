@@ -1,0 +1,52 @@
+"""How many threads run a kernel on arrays other than PyTorch's."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+_chosen: int | None = None
+
+
+def set_num_threads(n: int) -> None:
+    """Use up to `n` threads for NumPy, JAX and MLX arrays. Tensors follow PyTorch's setting."""
+    global _chosen
+    if not 1 <= operator.index(n) <= 4096:
+        raise ValueError(f"the number of threads must be from 1 to 4096, not {n}")
+    _chosen = int(n)
+
+
+def get_num_threads() -> int:
+    """The number that was set, or else OMP_NUM_THREADS, or else the processors we may use."""
+    return _chosen or _default()
+
+
+@cache
+def _default() -> int:
+    with suppress(ValueError):
+        if (asked := int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])) > 0:
+            return min(asked, 4096)
+    affinity = getattr(os, "sched_getaffinity", None)
+    available = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min([available, *container_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def container_limits(root: Path, membership: Path) -> list[int]:
+    """The CPU quotas, in processors, of this process's control group and those above it."""
+    groups = [Path()]
+    with suppress(OSError):
+        own = [Path(line.partition(":/")[2]) for line in membership.read_text().splitlines()]
+        groups += [group for each in own for group in (each, *each.parents)]
+    limits = []
+    for group in set(groups):
+        version_1 = [root / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in ([root / group / "cpu.max"], version_1):
+            with suppress(OSError, ValueError):  # no such file, or a quota of "max"
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0:
+                    limits.append(math.ceil(quota / period))
+    return limits

@@ -1,0 +1,154 @@
+"""Shapes and strides: the order of the loops, and which buffers may be written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+Ints = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """How an array lies in memory. Strides are in bytes, and `size` is that of an element."""
+
+    shape: Ints
+    strides: Ints
+    size: int
+
+
+class Loops(NamedTuple):
+    """Nested loops over all operands, innermost first, with strides in bytes.
+
+    There is at least one loop. A mask has strides of 0: its bits follow the loops.
+    """
+
+    shape: Ints
+    strides: tuple[Ints, ...]
+    sizes: Ints
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def is_dense(self, operand: int) -> bool:
+        """Whether the loops visit this operand's elements one after another."""
+        expected = self.sizes[operand]
+        for extent, stride in zip(self.shape, self.strides[operand], strict=True):
+            if stride != expected:
+                return False
+            expected *= extent
+        return True
+
+
+MASK_VIEW = View((), (), 0)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The axes from outermost to innermost. A broadcast axis keeps its place."""
+    placed = [axis for axis, stride in enumerate(strides) if stride]
+    by_stride = iter(sorted(placed, key=lambda axis: (-abs(strides[axis]), shape[axis] == 1)))
+    return [next(by_stride) if stride else axis for axis, stride in enumerate(strides)]
+
+
+def dense_strides(shape: Sequence[int], model: Sequence[int]) -> Ints:
+    """Strides in elements that leave no gaps, in the memory order of the `model` strides."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(memory_order(shape, model)):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def broadcast_shape(name: str, shapes: Sequence[Sequence[int]]) -> Ints:
+    if all(shape == shapes[0] for shape in shapes):
+        return tuple(shapes[0])
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = extent
+            elif extent not in (1, result[axis]):
+                listed = " and ".join(str(tuple(each)) for each in shapes)
+                raise ValueError(f"{name}: the shapes {listed} do not broadcast")
+    return tuple(result)
+
+
+def plan_loops(inputs: Sequence[View], outputs: Sequence[View]) -> Loops:
+    """The fewest loops that visit the first output in its memory order."""
+    lead = outputs[0]
+    views = [*inputs, *outputs]
+    sizes = tuple(view.size for view in views)
+    strides = [_broadcast_strides(view, lead.shape) for view in views]
+    extents: list[int] = []
+    steps: list[Ints] = []
+    for axis in reversed(memory_order(lead.shape, lead.strides)):
+        if lead.shape[axis] == 1:
+            continue
+        step = tuple(each[axis] for each in strides)
+        if steps and step == tuple(inner * extents[-1] for inner in steps[-1]):
+            extents[-1] *= lead.shape[axis]
+        else:
+            extents.append(lead.shape[axis])
+            steps.append(step)
+    return Loops(tuple(extents or [1]), tuple(zip(*(steps or [sizes]), strict=True)), sizes)
+
+
+def _broadcast_strides(view: View, shape: Ints) -> Ints:
+    own = (s if extent != 1 else 0 for extent, s in zip(view.shape, view.strides, strict=True))
+    return (0,) * (len(shape) - len(view.shape)) + tuple(own)
+
+
+def check_destination(name: str, out: tuple[int, View], inputs: Sequence[tuple[int, View]]) -> None:
+    """Refuse a destination, given as (address, view), whose result would depend on the order."""
+    address, view = out
+    if 0 in view.shape:
+        return
+    if _overlaps_itself(view):
+        raise ValueError(
+            f"{name}: the destination overlaps itself (it may be broadcast or expanded); "
+            "write to a copy"
+        )
+    strides = _broadcast_strides(view, view.shape)
+    for other_address, other in inputs:
+        same = other.size == view.size and _broadcast_strides(other, view.shape) == strides
+        if not (same and other_address == address) and _share_memory(out, (other_address, other)):
+            raise ValueError(
+                f"{name}: the destination partly overlaps an input; pass the very same array, "
+                "or separate memory"
+            )
+
+
+def _overlaps_itself(view: View) -> bool:
+    axes = sorted((abs(s), n) for n, s in zip(view.shape, view.strides, strict=True) if n > 1)
+    reach = view.size
+    for stride, extent in axes:
+        if stride < reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
+
+
+def _share_memory(*placed: tuple[int, View]) -> bool:
+    # NumPy solves this exactly from the addresses alone, so they may be a device's.
+    first, second = (
+        np.asarray(
+            SimpleNamespace(
+                __array_interface__={
+                    "version": 3,
+                    "data": (address, True),
+                    "shape": view.shape,
+                    "strides": view.strides,
+                    "typestr": f"|V{view.size}",
+                }
+            )
+        )
+        for address, view in placed
+    )
+    try:
+        return np.shares_memory(first, second, max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

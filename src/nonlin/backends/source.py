@@ -1,0 +1,20 @@
+"""A formula's kernel as text, for those who will compile and launch it themselves."""
+
+from __future__ import annotations
+
+from nonlin.backends.cpu.loop import emit_loop
+from nonlin.backends.cpu.target import host
+from nonlin.dtypes import DType
+from nonlin.ir.formula import Formula
+
+TARGETS = ("llvm",)
+
+
+def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool) -> str:
+    """Backward takes the inputs and then the incoming gradient, and writes a gradient per input."""
+    if target not in TARGETS:
+        raise ValueError(f"unknown target {target!r}; choose from {', '.join(TARGETS)}")
+    if backward:
+        formula = formula.vjp(tuple(range(formula.arity)))
+    program = formula.program(dtype, (dtype,) * formula.arity, (dtype,) * len(formula.outputs))
+    return emit_loop(program, host())
