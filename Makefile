@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test stress
+
+demo: .venv/demo-installed
+	$(BIN)/python examples/train_digits.py
+	$(BIN)/nonlin bench hardsigmoid hardshrink sigmoid --dtype float32 bfloat16 --size 2^20
+
+test: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist worksteal
+
+stress: .venv/dev-installed
+	NONLIN_STRESS=1 $(BIN)/pytest -n 2 --dist worksteal tests/stress
+
+.venv/%-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

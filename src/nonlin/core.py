@@ -1,0 +1,176 @@
+"""`Activation`: a definition as users meet it, callable on any array."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from nonlin import frontends
+from nonlin.dtypes import parse_dtype
+from nonlin.ir.definition import Definition
+from nonlin.ir.value import Value
+from nonlin.signatures import specialise
+
+if TYPE_CHECKING:
+    import torch
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class Activation:
+    """An elementwise function with forward and backward kernels. Made by `nonlin.activation`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, definition: Definition, *, positional_inplace: bool = False) -> None:
+        self._definition = definition
+        for name in ("__name__", "__qualname__", "__module__", "__doc__"):
+            setattr(self, name, getattr(definition.function, name))
+        if not callable(self):
+            self.__class__ = specialise(type(self), definition, positional_inplace)
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self, *args: Any, out: Any = None, inplace: bool = False, **kwargs: Any
+        ) -> Any:
+            """Apply it to arrays; the result is of their kind, device, dtype and memory order."""
+
+    def __repr__(self) -> str:
+        return f"<activation {self.__name__}{inspect.signature(self)}>"
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # by reference, as a function is pickled
+
+    def backward(self, dy: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The gradient for an incoming `dy`, followed by the arguments of the forward call.
+
+        With several arrays, parameters given as arrays included, it is a tuple with one gradient
+        for each, summed back to its shape.
+        """
+        inputs, parameters = self._arguments(args, kwargs)
+        return frontends.dispatch("backward", self._definition, (dy, *inputs), parameters)
+
+    def quantized(
+        self,
+        q: Any,
+        /,
+        scale: float,
+        zero_point: int,
+        *,
+        out_scale: float | None = None,
+        out_zero_point: int | None = None,
+        out: Any = None,
+        inplace: bool = False,
+        **parameters: Any,
+    ) -> Any:
+        """Apply it to int8 or uint8 codes that stand for `(q - zero_point) * scale`.
+
+        The result has codes of the same dtype. Its scale and zero point default to those that
+        cover the range of sigmoid, hardsigmoid and tanh, and to the input's for the others.
+        """
+        return frontends.dispatch(
+            "quantized",
+            self._definition,
+            (q,),
+            self._definition.defaults(**parameters),
+            scale=scale,
+            zero_point=zero_point,
+            out_scale=out_scale,
+            out_zero_point=out_zero_point,
+            out=out,
+            inplace=inplace,
+        )
+
+    def source(self, target: str, dtype: Any, backward: bool = False, **choices: Any) -> str:
+        """A self-contained kernel for "cuda", "metal" or "llvm". Its header says how to launch it.
+
+        `choices` are values for `Literal` parameters; the others are arguments of the kernel.
+        """
+        from nonlin.backends.source import kernel_source
+
+        formula = self._definition.generic_formula(**choices)
+        return kernel_source(formula, target, parse_dtype(dtype), backward=backward)
+
+    def module(self, *, inplace: bool = False, **parameters: Any) -> torch.nn.Module:
+        """A PyTorch module with these parameters. A `torch.nn.Parameter` among them is learned."""
+        from nonlin.nn import ActivationModule
+
+        return ActivationModule(self, inplace=inplace, **parameters)
+
+    def derivative(self, rule: Rule) -> Rule:
+        """Decorate a function of the same arguments that returns a partial per array input."""
+        if self._definition.is_builtin:
+            raise TypeError(f"{self.__name__} is built in; define an activation that calls it")
+        self._definition.set_derivative(rule)
+        return rule
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """(inputs, parameters), from arguments as the definition takes them."""
+        return self._sort(*args, **kwargs)  # type: ignore[attr-defined, no-any-return]
+
+    def _apply(
+        self,
+        inputs: tuple[Any, ...],
+        parameters: tuple[Any, ...],
+        out: Any,
+        inplace: bool,
+        dim: int | None = None,
+    ) -> Any:
+        definition = self._definition
+        if any(isinstance(each, Value) for each in (*inputs, *parameters)):
+            if out is not None or inplace or dim is not None:
+                raise TypeError(
+                    f"{self.__name__}: a definition sees one element at a time, so out, inplace "
+                    "and packed inputs have no meaning inside it"
+                )
+            return definition.trace(inputs, parameters)
+        proxy = find_proxy((*inputs, *parameters))
+        if proxy is not None:
+            pairs = zip(
+                [*definition.inputs, *definition.parameters], (*inputs, *parameters), strict=True
+            )
+            named = {each.name: value for each, value in pairs}
+            return self._record(proxy, out, inplace, named.pop(definition.inputs[0].name), **named)
+        return frontends.dispatch(
+            "forward", definition, inputs, parameters, out=out, inplace=inplace, dim=dim
+        )
+
+    def _record(self, proxy: Any, out: Any, inplace: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """Enter this call in a torch.fx graph as one node."""
+        if out is not None or inplace:
+            kwargs.update(out=out, inplace=inplace)
+        return proxy.tracer.create_proxy("call_function", self, args, kwargs)
+
+
+def find_proxy(values: tuple[Any, ...]) -> Any:
+    """A torch.fx proxy among the values, if there is one."""
+    for value in values:
+        kind = type(value)
+        foreign = kind.__module__ != "torch" and hasattr(kind, "__torch_function__")
+        if (
+            foreign
+            and "torch.fx" in sys.modules
+            and isinstance(value, sys.modules["torch.fx"].Proxy)
+        ):
+            return value
+    return None
+
+
+def activation(function: Callable[..., Any]) -> Activation:
+    """Turn an elementwise formula into forward and backward kernels for every device.
+
+    An argument with no default is an array input, and one with a default is a parameter. Write
+    the formula with arithmetic, comparisons and `nonlin.ops`:
+
+        @nonlin.activation
+        def star_relu(x, scale=0.8944, bias=-0.4472):
+            r = ops.where(x <= 0, 0.0, x)
+            return scale * r * r + bias
+    """
+    return Activation(Definition(function))

@@ -1,0 +1,124 @@
+"""Activations whose call arranges its arrays before the elementwise definition sees them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nonlin import frontends
+from nonlin.core import Activation, find_proxy
+
+
+class _Packable(Activation):
+    def _call(
+        self, gate: Any, up: Any, dim: int | None, out: Any, inplace: bool, **choices: Any
+    ) -> Any:
+        inputs, dim = self._pack(gate, up, dim)
+        proxy = find_proxy(inputs)
+        if proxy is not None:
+            return self._record(proxy, out, inplace, *inputs, dim=dim, **choices)
+        return self._apply(inputs, tuple(choices.values()), out, inplace, dim)
+
+    def _backward(self, dy: Any, gate: Any, up: Any, dim: int | None, *choices: Any) -> Any:
+        inputs, dim = self._pack(gate, up, dim)
+        return frontends.dispatch("backward", self._definition, (dy, *inputs), choices, dim=dim)
+
+    def _pack(self, gate: Any, up: Any, dim: int | None) -> tuple[tuple[Any, ...], int | None]:
+        if up is None:
+            return (gate,), -1 if dim is None else dim
+        if dim is not None:
+            raise TypeError(f"{self.__name__}: dim goes with one packed array, not with two")
+        if type(up) is int:
+            raise TypeError(f"{self.__name__}: write dim={up} for an axis, or {up}.0 for a factor")
+        return (gate, up), None
+
+
+class Gated(_Packable):
+    def __call__(  # type: ignore[override]
+        self,
+        gate: Any,
+        up: Any = None,
+        *,
+        dim: int | None = None,
+        out: Any = None,
+        inplace: bool = False,
+    ) -> Any:
+        return self._call(gate, up, dim, out, inplace)
+
+    def backward(self, dy: Any, /, gate: Any, up: Any = None, *, dim: int | None = None) -> Any:
+        """The gradients of gate and up, or the one gradient of a packed array."""
+        return self._backward(dy, gate, up, dim)
+
+
+class GatedWithChoice(_Packable):
+    def __call__(  # type: ignore[override]
+        self,
+        gate: Any,
+        up: Any = None,
+        approximate: str = "none",
+        *,
+        dim: int | None = None,
+        out: Any = None,
+        inplace: bool = False,
+    ) -> Any:
+        return self._call(gate, up, dim, out, inplace, approximate=approximate)
+
+    def backward(
+        self,
+        dy: Any,
+        /,
+        gate: Any,
+        up: Any = None,
+        approximate: str = "none",
+        *,
+        dim: int | None = None,
+    ) -> Any:
+        """The gradients of gate and up, or the one gradient of a packed array."""
+        return self._backward(dy, gate, up, dim, approximate)
+
+
+class Halved(_Packable):
+    def __call__(  # type: ignore[override]
+        self, x: Any, dim: int = -1, *, out: Any = None, inplace: bool = False
+    ) -> Any:
+        return self._call(x, None, dim, out, inplace)
+
+    def backward(self, dy: Any, /, x: Any, dim: int = -1) -> Any:
+        """The gradient of the whole of x."""
+        return self._backward(dy, x, None, dim)
+
+
+class PerChannel(Activation):
+    def __call__(  # type: ignore[override]
+        self, x: Any, weight: Any, *, out: Any = None, inplace: bool = False
+    ) -> Any:
+        proxy = find_proxy((x, weight))
+        if proxy is not None:
+            return self._record(proxy, out, inplace, x, weight)
+        return self._apply((x,), (self._along_channels(x, weight),), out, inplace)
+
+    def backward(self, dy: Any, /, x: Any, weight: Any) -> Any:
+        """The gradients of x and, if it is an array, of the weight."""
+        spread = self._along_channels(x, weight)
+        found = frontends.dispatch("backward", self._definition, (dy, x), (spread,))
+        return (found[0], found[1].reshape(_shape(weight))) if type(found) is tuple else found
+
+    def _along_channels(self, x: Any, weight: Any) -> Any:
+        if isinstance(weight, list | tuple):
+            weight = np.asarray(weight)
+        if not getattr(weight, "ndim", 0):
+            return weight
+        shape, count = _shape(x), math.prod(weight.shape)
+        channels = shape[1] if len(shape) > 1 else 1
+        if weight.ndim > 1 or count not in (1, channels):
+            raise ValueError(
+                f"{self.__name__}: an input of shape {shape} takes 1 weight or {channels} in a "
+                f"row, not shape {tuple(weight.shape)}"
+            )
+        return weight.reshape((count, *[1] * (len(shape) - 2)) if shape else ())
+
+
+def _shape(array: Any) -> tuple[int, ...]:
+    return tuple(array.shape) if hasattr(array, "shape") else np.shape(array)

@@ -1,0 +1,220 @@
+"""What a call means, whatever the array library. A front end supplies the few steps that differ."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nonlin.backends.layout import Ints, broadcast_shape
+from nonlin.dtypes import FLOAT32, DType
+from nonlin.frontends.task import Task
+from nonlin.ir.definition import Definition
+
+
+class Frontend(ABC):
+    """`forward`, `backward` and `quantized` serve the public calls; the rest are their steps."""
+
+    library: str
+
+    @abstractmethod
+    def as_float(self, name: str, value: Any, like: Any = None) -> Any:
+        """A float array, promoted as for `exp`. A number becomes one that goes with `like`."""
+
+    @abstractmethod
+    def dtype_of(self, array: Any) -> DType: ...
+
+    @abstractmethod
+    def evaluate(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Any]:
+        """New arrays of `shape` for the task's outputs, which the library can differentiate."""
+
+    @abstractmethod
+    def cast(self, array: Any, dtype: DType) -> Any: ...
+
+    @abstractmethod
+    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any: ...
+
+    @abstractmethod
+    def look_up(self, table: np.ndarray, codes: Any, out: Any) -> Any:
+        """`table[byte]` for the byte of each int8 or uint8 code, into `out` if that is given."""
+
+    def is_weak(self, array: Any) -> bool:
+        """Whether the library lets other operands decide the dtype."""
+        return False
+
+    def check_out(self, name: str, out: Any, arrays: Sequence[Any]) -> None:
+        """Refuse a destination for any reason but its shape and dtype."""
+        raise TypeError(f"{name}: {self.library} arrays are immutable; drop out= and inplace=")
+
+    def evaluate_into(self, task: Task, arrays: Sequence[Any], out: Any, *, inplace: bool) -> None:
+        """Write the one output to a destination that has passed `check_out`."""
+        raise NotImplementedError
+
+    def evaluate_packed(self, task: Task, packed: Any, axis: int, others: Sequence[Any]) -> Any:
+        arrays = [*halves(packed, axis), *others]
+        return self.evaluate(task, arrays, shape_of(task.formula.name, arrays))[0]
+
+    def packed_gradient(self, task: Task, arrays: Sequence[Any], packed: Any, axis: int) -> Any:
+        """The task's two outputs, as the halves of one array like `packed`."""
+        return self.concatenate(self.evaluate(task, arrays, tuple(arrays[0].shape)), axis)
+
+    def forward(
+        self,
+        definition: Definition,
+        inputs: Sequence[Any],
+        parameters: Sequence[Any],
+        *,
+        out: Any = None,
+        inplace: bool = False,
+        dim: int | None = None,
+    ) -> Any:
+        """With `dim`, the one input holds the definition's two, as its halves along that axis."""
+        name = definition.name
+        out = destination(name, inputs[0], out, inplace)
+        task, arrays = self.prepare(definition, inputs, parameters)
+        if dim is not None:
+            axis = packed_axis(name, arrays[0], dim)
+            if inplace:
+                raise ValueError(f"{name}: a packed input is twice the result's size; drop inplace")
+            if out is None:
+                return self.evaluate_packed(task, arrays[0], axis, arrays[1:])
+            arrays[:1] = halves(arrays[0], axis)
+        shape = shape_of(name, arrays)
+        if out is None:
+            return self.evaluate(task, arrays, shape)[0]
+        self.require_destination(name, out, arrays, shape, task.dtype.name)
+        self.evaluate_into(task, arrays, out, inplace=inplace)
+        return out
+
+    def backward(
+        self,
+        definition: Definition,
+        given: Sequence[Any],
+        parameters: Sequence[Any],
+        *,
+        dim: int | None = None,
+    ) -> Any:
+        """`given` is the incoming gradient, then the inputs."""
+        name = definition.name
+        task, arrays = self.prepare(definition, given[1:], parameters, given[0])
+        incoming, packed = self.as_float(name, given[0], arrays[0]), arrays[0]
+        if dim is not None:
+            dim = packed_axis(name, packed, dim)
+            arrays[:1] = halves(packed, dim)
+        shape = shape_of(name, arrays)
+        if broadcast_shape(name, [shape, incoming.shape]) != shape:
+            raise ValueError(
+                f"{name}: the incoming gradient has shape {tuple(incoming.shape)}, "
+                f"but the result has {shape}"
+            )
+        dtypes = [
+            task.gradient_dtype(self.dtype_of(each), is_broadcast=tuple(each.shape) != shape)
+            for each in arrays
+        ]
+        task = task.derive(task.formula.vjp(tuple(range(len(arrays)))), dtypes)
+        if dim is not None:
+            return self.packed_gradient(task, [*arrays, incoming], packed, dim)
+        gradients = tuple(
+            map(self._sum_to, self.evaluate(task, [*arrays, incoming], shape), arrays)
+        )
+        return gradients if len(gradients) > 1 else gradients[0]
+
+    def quantized(
+        self,
+        definition: Definition,
+        inputs: Sequence[Any],
+        parameters: Sequence[Any],
+        *,
+        out: Any = None,
+        inplace: bool = False,
+        **scales: Any,
+    ) -> Any:
+        from nonlin.frontends.quantized import make_table
+
+        name, (codes,) = definition.name, inputs
+        table = make_table(definition, parameters, dtype_name(codes), **scales)
+        out = destination(name, codes, out, inplace)
+        if out is not None:
+            self.require_destination(name, out, [codes], tuple(codes.shape), dtype_name(codes))
+        return self.look_up(table.entries, codes, out)
+
+    def prepare(
+        self, definition: Definition, inputs: Sequence[Any], parameters: Sequence[Any], *more: Any
+    ) -> tuple[Task, list[Any]]:
+        """The task, and its arrays: the inputs, then the parameters that were given as arrays."""
+        name = definition.name
+        formula, learned, scalars = definition.bind(parameters)
+        like = next((each for each in (*inputs, *learned, *more) if not _is_number(each)), None)
+        like = like if like is None else self.as_float(name, like)
+        arrays = [
+            self.as_float(name, each, like if _is_number(each) else None)
+            for each in (*inputs, *learned)
+        ]
+        given = [each for each, raw in zip(arrays, inputs, strict=False) if not _is_number(raw)]
+        deciding = [each for each in given if not self.is_weak(each)] or given or arrays[:1]
+        dtypes = {self.dtype_of(each) for each in deciding}
+        dtype = max(dtypes, key=lambda each: each.bits)
+        if len(dtypes) > 1 and dtype.bits == 16:
+            dtype = FLOAT32
+        return Task(formula, scalars, dtype, (dtype,)), arrays
+
+    def require_destination(
+        self, name: str, out: Any, arrays: Sequence[Any], shape: Ints, dtype: str
+    ) -> None:
+        if not hasattr(out, "shape"):
+            raise TypeError(f"{name}: the destination must be an array, not {type(out).__name__}")
+        if tuple(out.shape) != shape:
+            raise ValueError(
+                f"{name}: the destination has shape {tuple(out.shape)}, but the result has {shape}"
+            )
+        if dtype_name(out) != dtype:
+            raise TypeError(
+                f"{name}: the destination has dtype {dtype_name(out)}, but the result has {dtype}"
+            )
+        self.check_out(name, out, arrays)
+
+    def _sum_to(self, gradient: Any, array: Any) -> Any:
+        if tuple(gradient.shape) == tuple(array.shape):
+            return gradient
+        padded = (1,) * (gradient.ndim - array.ndim) + tuple(array.shape)
+        axes = tuple(axis for axis, extent in enumerate(padded) if extent == 1)
+        return self.cast(gradient.sum(axes).reshape(array.shape), self.dtype_of(array))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Number) and not isinstance(value, np.generic)
+
+
+def dtype_name(array: Any) -> str:
+    dtype = getattr(array, "dtype", type(array).__name__)
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+
+
+def shape_of(name: str, arrays: Sequence[Any]) -> Ints:
+    return broadcast_shape(name, [each.shape for each in arrays])
+
+
+def destination(name: str, first_input: Any, out: Any, inplace: bool) -> Any:
+    if not isinstance(inplace, int | np.bool_):
+        raise TypeError(f"{name}: inplace must be True or False, not {type(inplace).__name__}")
+    if inplace and out is not None:
+        raise ValueError(f"{name}: give out or inplace=True, not both")
+    return first_input if inplace else out
+
+
+def packed_axis(name: str, packed: Any, dim: int) -> int:
+    if not -packed.ndim <= operator.index(dim) < packed.ndim:
+        raise ValueError(f"{name}: dim {dim} is out of range for shape {tuple(packed.shape)}")
+    if packed.shape[dim] % 2:
+        raise ValueError(f"{name}: cannot halve dim {dim}, of odd size {packed.shape[dim]}")
+    axis: int = dim % packed.ndim
+    return axis
+
+
+def halves(packed: Any, axis: int) -> list[Any]:
+    middle, before = packed.shape[axis] // 2, (slice(None),) * axis
+    return [packed[(*before, slice(None, middle))], packed[(*before, slice(middle, None))]]

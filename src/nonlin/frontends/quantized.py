@@ -1,0 +1,76 @@
+"""The 256-entry table of an activation on 8-bit codes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nonlin.caching import remember
+from nonlin.dtypes import FLOAT64
+from nonlin.frontends.numpy import FRONTEND
+from nonlin.frontends.task import Task
+from nonlin.ir.definition import Definition
+
+_OFFSETS = {"uint8": 0, "int8": -128}
+
+
+class Table(NamedTuple):
+    entries: np.ndarray  # indexed by a code's byte
+    scale: float
+    zero_point: int
+
+
+def make_table(
+    definition: Definition,
+    parameters: Sequence[Any],
+    dtype: str,
+    *,
+    scale: float,
+    zero_point: int,
+    out_scale: float | None = None,
+    out_zero_point: int | None = None,
+) -> Table:
+    name = definition.name
+    if dtype not in _OFFSETS:
+        raise TypeError(f"{name}: a quantized input must be an int8 or uint8 array, not {dtype}")
+    formula, arrays, scalars = definition.bind(parameters)
+    if arrays or formula.arity != 1:
+        raise TypeError(f"{name}: a quantized call takes one array, and numbers as parameters")
+    usual = definition.quantized_range
+    if out_scale is None:
+        out_scale = usual[0] if usual else scale
+    if out_zero_point is None:
+        out_zero_point = usual[1] + _OFFSETS[dtype] if usual else zero_point
+    scale, out_scale = _scale(name, "scale", scale), _scale(name, "out_scale", out_scale)
+    zero_point = _zero_point(name, "zero_point", zero_point, dtype)
+    out_zero_point = _zero_point(name, "out_zero_point", out_zero_point, dtype)
+
+    key = (scalars, dtype, scale, zero_point, out_scale, out_zero_point)
+    table: Table | None = formula.recent.get(key)
+    if table is None:
+        codes = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
+        with np.errstate(all="ignore"):
+            task = Task(formula, scalars, FLOAT64, (FLOAT64,))
+            (values,) = FRONTEND.evaluate(task, [(codes - zero_point) * scale], (256,))
+            steps = np.nan_to_num(np.rint(values / out_scale))
+        entries = np.clip(steps + out_zero_point, _OFFSETS[dtype], _OFFSETS[dtype] + 255)
+        table = remember(
+            formula.recent, key, Table(entries.astype(dtype), out_scale, out_zero_point)
+        )
+    return table
+
+
+def _scale(name: str, label: str, value: Any) -> float:
+    if getattr(value, "ndim", 0) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}: {label} must be one positive, finite number, not {value}")
+    return float(value)
+
+
+def _zero_point(name: str, label: str, value: Any, dtype: str) -> int:
+    low = _OFFSETS[dtype]
+    if getattr(value, "ndim", 0) or not low <= value <= low + 255 or value != int(value):
+        raise ValueError(f"{name}: {label} must be one integer in {dtype}'s range, not {value}")
+    return int(value)

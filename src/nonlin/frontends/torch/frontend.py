@@ -1,0 +1,187 @@
+"""The rules of a call on tensors: promotion, autocast, devices, and what may be overwritten."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nonlin.backends import layout
+from nonlin.backends.layout import Ints
+from nonlin.dtypes import DType
+from nonlin.frontends.base import Frontend, destination
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import context, eager, general, kernels, quantized
+from nonlin.frontends.torch.context import FROM_TORCH, TO_TORCH, needs_gradient
+from nonlin.ir.definition import Definition
+
+
+class TorchFrontend(Frontend):
+    library = "PyTorch"
+
+    def forward(
+        self,
+        definition: Definition,
+        inputs: Sequence[Any],
+        parameters: Sequence[Any],
+        **options: Any,
+    ) -> Any:
+        x = inputs[0]
+        if getattr(x, "is_quantized", False) and len(definition.inputs) == 1:
+            out = destination(definition.name, x, options.get("out"), options.get("inplace", False))
+            return quantized.on_quantized_tensor(definition, x, parameters, out)
+        if definition.autocast and isinstance(x, Tensor) and options.get("out") is None:
+            inputs = (
+                [_autocast(definition, x), *inputs[1:]] if not options.get("inplace") else inputs
+            )
+        return super().forward(definition, inputs, parameters, **options)
+
+    def prepare(self, definition: Definition, *args: Any) -> tuple[Task, list[Tensor]]:
+        task, tensors = super().prepare(definition, *args)
+        return task, _on_one_device(definition.name, tensors)
+
+    def as_float(self, name: str, value: Any, like: Any = None) -> Tensor:
+        if not isinstance(value, Tensor):
+            if like is None or not isinstance(value, int | float | np.floating | np.integer):
+                raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+            return like.new_full((), value, dtype=TO_TORCH[self.dtype_of(like).compute])  # type: ignore[no-any-return]
+        if value.layout != torch.strided or value.is_nested:
+            kind = "nested" if value.is_nested else str(value.layout)
+            raise TypeError(f"{name}: a {kind} tensor is not supported; pass a dense one")
+        if value.dtype in FROM_TORCH and value.is_floating_point():
+            return value
+        if value.is_floating_point() or value.is_complex() or value.is_quantized:
+            raise TypeError(
+                f"{name}: expected float16, bfloat16, float32, float64, integers or booleans, "
+                f"got {value.dtype}"
+            )
+        return value.to(torch.get_default_dtype())
+
+    def dtype_of(self, array: Tensor) -> DType:
+        return FROM_TORCH[array.dtype]
+
+    def is_weak(self, array: Tensor) -> bool:
+        return array.dim() == 0
+
+    def cast(self, array: Tensor, dtype: DType) -> Tensor:
+        return array.to(TO_TORCH[dtype])
+
+    def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(arrays), axis)
+
+    def look_up(self, table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
+        return quantized.look_up(table, codes, out)
+
+    def evaluate(self, task: Task, arrays: Sequence[Tensor], shape: Ints) -> Sequence[Tensor]:
+        arrays = _on_one_device(task.formula.name, arrays)
+        if not kernels.can_run(arrays):
+            if _sharded_alike(arrays):
+                return self._evaluate_shards(task, arrays)
+            return general.evaluate(task, arrays)
+        if not needs_gradient(arrays):
+            return kernels.evaluate(task, arrays, shape)
+        if len(task.output_dtypes) > 1:
+            return general.evaluate(task, arrays)
+        return [eager.train(task, arrays)]
+
+    def _evaluate_shards(self, task: Task, arrays: Sequence[Any]) -> list[Tensor]:
+        first, shards = arrays[0], [each.to_local() for each in arrays]
+        strides = layout.dense_strides(first.shape, first.stride())
+        return [
+            type(first).from_local(
+                each, first.device_mesh, first.placements, shape=first.shape, stride=strides
+            )
+            for each in self.evaluate(task, shards, shards[0].shape)
+        ]
+
+    def evaluate_packed(self, task: Task, packed: Tensor, axis: int, others: Sequence[Any]) -> Any:
+        if not others and needs_gradient([packed]) and kernels.can_run([packed]):
+            return eager.PackedActivation.apply(task, axis, packed)
+        return super().evaluate_packed(task, packed, axis, others)
+
+    def packed_gradient(self, task: Task, arrays: Sequence[Tensor], packed: Any, axis: int) -> Any:
+        return eager.packed_gradient(task, _on_one_device(task.formula.name, arrays), packed, axis)
+
+    def check_out(self, name: str, out: Any, arrays: Sequence[Tensor]) -> None:
+        if out.layout != torch.strided or out.device != arrays[0].device:
+            raise ValueError(
+                f"{name}: the destination must be a dense tensor on {arrays[0].device}, "
+                f"not {out.layout} on {out.device}"
+            )
+        if not context.is_plain(out):
+            return  # it is written by copy_, which has checks of its own
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(f"{name}: an inference tensor is read-only outside inference mode")
+        placed = [(t.data_ptr(), kernels.view_of(t)) for t in (out, *arrays) if context.is_plain(t)]
+        layout.check_destination(name, placed[0], placed[1:])
+
+    def evaluate_into(
+        self, task: Task, arrays: Sequence[Tensor], out: Tensor, *, inplace: bool
+    ) -> None:
+        name, tracked = task.formula.name, needs_gradient([*arrays, out])
+        if tracked and not inplace:
+            raise RuntimeError(
+                f"{name}: out= does not support automatic differentiation, but an argument "
+                "requires grad; drop out=, or use torch.no_grad()"
+            )
+        if tracked and out.is_leaf and out.requires_grad:
+            raise RuntimeError(
+                f"{name}: a leaf Variable that requires grad is being used in an in-place operation"
+            )
+        direct = kernels.can_run([*arrays, out])
+        if direct and not tracked:
+            kernels.launch(task, arrays, [out])
+            torch.autograd.graph.increment_version(out)
+        elif direct and not any(_is_alias(each, out) for each in arrays):
+            eager.train(task, arrays, inplace=True)
+        else:
+            # copy_ applies autograd's rules for views, before it writes.
+            if (tracked or context.is_transformed()) and not (
+                direct and eager.keeps_mask(task, arrays)
+            ):
+                arrays = [t.clone() if t is out or _is_alias(t, out) else t for t in arrays]
+            out.copy_(self.evaluate(task, arrays, out.shape)[0])
+
+
+def _is_alias(tensor: Tensor, out: Tensor) -> bool:
+    """Whether it is a view of the memory that `out` owns or views."""
+    owner = out if out._base is None else out._base
+    return tensor._base is owner or (tensor is owner and tensor is not out)
+
+
+def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if len(tensors) == 1 or len({each.device for each in tensors}) == 1:
+        return list(tensors)
+    # As in PyTorch, a CPU scalar goes with tensors of any device.
+    devices = {each.device for each in tensors if each.dim() or not each.is_cpu}
+    if len(devices) > 1:
+        raise ValueError(f"{name}: got tensors on {' and '.join(sorted(map(str, devices)))}")
+    (device,) = devices
+    return [each.to(device) for each in tensors]
+
+
+def _autocast(definition: Definition, x: Tensor) -> Tensor:
+    device = x.device.type
+    policy = definition.autocast.get(device)
+    if not policy or not torch.is_autocast_enabled(device) or x.dtype == torch.float64:
+        return x
+    return x.to(torch.float32 if policy == "float32" else torch.get_autocast_dtype(device))
+
+
+def _sharded_alike(tensors: Sequence[Any]) -> bool:
+    """Whether they are DTensors whose local shards can be taken element by element."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or not all(isinstance(each, module.DTensor) for each in tensors):
+        return False
+    first = tensors[0]
+    return not any(each.is_partial() for each in first.placements) and all(
+        (t.shape, t.placements, t.device_mesh) == (first.shape, first.placements, first.device_mesh)
+        for t in tensors
+    )
+
+
+FRONTEND = TorchFrontend()

@@ -1,0 +1,52 @@
+"""A task as PyTorch's own operations: for tracers, compilers and devices with no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch.context import TO_TORCH
+from nonlin.ir.interpret import FUNCTIONS, Library
+
+
+def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
+    compute = TO_TORCH[task.dtype.compute]
+    arrays = [_cast(each, compute) for each in tensors]
+    library: Library = {
+        **{name: getattr(torch, name) for name in FUNCTIONS},
+        "real": lambda value: arrays[0].new_full((), value),
+        "truth": lambda value: arrays[0].new_full((), value, dtype=torch.bool),
+        "round": lambda array, dtype: _cast(_cast(array, TO_TORCH[dtype]), compute),
+        "select": torch.where,
+    }
+    outputs: list[Tensor] = []
+    for result, dtype, complete in zip(
+        task.replay(library, arrays), task.output_dtypes, task.formula.fills_shape, strict=True
+    ):
+        result = _cast(result, TO_TORCH[dtype])
+        if not complete:
+            result = torch.broadcast_tensors(result, *arrays)[0].clone()
+        elif any(result is other for other in (*tensors, *outputs)):
+            result = result.clone()
+        outputs.append(result)
+    return outputs
+
+
+def replay_for_export(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A replay that PyTorch itself will differentiate, if the recording is ever trained."""
+    wanted = [index for index, each in enumerate(tensors) if each.requires_grad]
+    if not wanted or not task.formula.overrides_derivative:
+        return replay(task, tensors)
+    # Add a zero whose gradient is the derivative that the user gave.
+    still = [each.detach() for each in tensors]
+    zeros = [(tensors[index] - still[index]).nan_to_num() for index in wanted]
+    tangent = task.derive(task.formula.jvp(tuple(wanted)), task.output_dtypes)
+    pairs = zip(replay(task, still), replay(tangent, [*still, *zeros]), strict=True)
+    return [value + zero.nan_to_num() for value, zero in pairs]
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
