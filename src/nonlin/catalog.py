@@ -9,6 +9,7 @@ from typing import Any
 
 from nonlin.core import Activation
 from nonlin.definitions import activations
+from nonlin.definitions.shapes import Halved
 from nonlin.extras import require
 from nonlin.ir.formula import Formula
 
@@ -36,6 +37,11 @@ class Variant:
         return len(self.activation._definition.inputs)
 
     @property
+    def is_halved(self) -> bool:
+        """Whether its two inputs can only be given as the halves of one array."""
+        return isinstance(self.activation, Halved)
+
+    @property
     def formula(self) -> Formula:
         return self.bound()[0]
 
@@ -45,7 +51,6 @@ class Variant:
         return formula, scalars
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
-        """The public call. glu, which has no two-array form, takes one packed array."""
         return self.activation(*arrays, **self.parameters, **options)
 
     def backward(self, dy: Any, *arrays: Any) -> Any:

@@ -19,8 +19,7 @@ def _lower_sigmoid(dtype: DType, x: Value) -> Value:
 
 def raised_square(raised: Value) -> Value:
     """2^HEADROOM (1 + e)^2, from 2^HEADROOM e."""
-    root = fma(raised, 2.0 ** (-HEADROOM // 2), 2.0 ** (HEADROOM // 2))
-    return root * root
+    return fma(raised, fma(raised, blocks.LOWER, 2), blocks.RAISE)
 
 
 def _bell(rate: int) -> Composite:

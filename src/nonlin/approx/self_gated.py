@@ -103,12 +103,13 @@ def _tanh_softplus_slope(x: Value) -> Value:
 
 
 def _lower_tanh_softplus_slope(dtype: DType, x: Value) -> Value:
-    # With e = exp(x) and n = e (e + 2): n / (n + 2) + 4 x e (1 + e) / (n + 2)^2.
+    # With e = exp(x) and n = e (e + 2): e (e^3 + 4 e^2 + (4 x + 6) e + 4 x + 4) / (n + 2)^2.
     x = at_most(x, blocks.saturation(dtype) / 2)
     raised = joined(exp_parts(dtype, x, 1, HEADROOM))
-    n = raised * fma(raised, LOWER, 2)
-    d = fma(n, LOWER, 2)
-    result = fma(x * 4, fma(raised, LOWER, 1) * raised / d, n) / d * LOWER
+    e = raised * LOWER
+    n = fma(e, e, e + e)
+    w = fma(fma(e + 4, e, fma(x, 4, 6)), e, fma(x, 4, 4))
+    result = raised * w / fma(n, n + 4, 4) * LOWER
     return where(x < -blocks.tail_limit(dtype), 0, result)
 
 

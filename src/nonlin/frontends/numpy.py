@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nonlin.backends import layout
@@ -15,17 +15,25 @@ from nonlin.backends.cpu.pages import advise_huge_pages
 from nonlin.backends.cpu.threads import get_num_threads
 from nonlin.backends.layout import Ints, View
 from nonlin.caching import remember
-from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from nonlin.dtypes import BFLOAT16, FLOATS, DType
 from nonlin.frontends.base import Frontend, halves
 from nonlin.frontends.task import Task
 
-TO_NUMPY: dict[DType, np.dtype[Any]] = {
-    FLOAT16: np.dtype(np.float16),
-    BFLOAT16: np.dtype(ml_dtypes.bfloat16),
-    FLOAT32: np.dtype(np.float32),
-    FLOAT64: np.dtype(np.float64),
-}
-FROM_NUMPY = {theirs: ours for ours, theirs in TO_NUMPY.items()}
+
+class _NumpyTypes(dict[DType, np.dtype[Any]]):
+    def __missing__(self, dtype: DType) -> np.dtype[Any]:
+        # ml_dtypes can take longer to load than a kernel takes to compile, so it waits till now.
+        kind = importlib.import_module("ml_dtypes").bfloat16 if dtype is BFLOAT16 else dtype.name
+        return self.setdefault(dtype, np.dtype(kind))
+
+
+class _OurTypes(dict[np.dtype[Any], DType]):
+    def __missing__(self, dtype: np.dtype[Any]) -> DType:
+        return self.setdefault(dtype, FLOATS[dtype.name])
+
+
+TO_NUMPY = _NumpyTypes()
+FROM_NUMPY = _OurTypes()
 _DLPACK_CPU = 1
 
 
@@ -61,12 +69,10 @@ class NumpyFrontend(Frontend):
 
     def as_float(self, name: str, value: Any, like: Any = None) -> np.ndarray:
         array = _as_array(name, value)
-        if array.dtype in FROM_NUMPY:
-            return array
+        if array.dtype in FROM_NUMPY or array.dtype.name in FLOATS:
+            return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
         if array.dtype.kind in "biu":
             return array.astype(np.result_type(array.dtype, np.float16))
-        if array.dtype.kind == "f" and array.dtype.newbyteorder("=") in FROM_NUMPY:
-            return array.astype(array.dtype.newbyteorder("="))
         got = array.dtype if isinstance(value, np.ndarray | np.generic) else type(value).__name__
         raise TypeError(
             f"{name}: expected real numbers (float16, bfloat16, float32, float64, integers or "

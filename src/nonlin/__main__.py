@@ -1,0 +1,5 @@
+import sys
+
+from nonlin.cli import main
+
+sys.exit(main())

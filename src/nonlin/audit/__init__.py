@@ -1,0 +1,1 @@
+"""Error against references that share no code with the kernels."""

@@ -1,0 +1,130 @@
+"""One row of an audit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from nonlin.audit.errors import Check
+from nonlin.audit.inputs import Inputs, special_values
+from nonlin.audit.subjects import Subject
+from nonlin.backends.cpu.threads import get_num_threads
+from nonlin.dtypes import FLOAT16
+
+_BATCH = 256  # blocks in flight
+
+
+@dataclass
+class Finding:
+    activation: str
+    dtype: str
+    direction: str
+    inputs: str
+    max_ulp: float  # to a millionth, which is finer than the references can tell
+    bound: float
+    worst_input: float
+    wrong_special_values: list[float]
+    depends_on_position: bool
+    differences_from_cpu: int | None  # None if this is the CPU
+
+    @property
+    def passed(self) -> bool:
+        return self.max_ulp <= self.bound and not (
+            self.wrong_special_values or self.depends_on_position or self.differences_from_cpu
+        )
+
+
+def measure(
+    check: Check, subject: Subject, inputs: Inputs, progress: Callable[[int], object] = int
+) -> Finding:
+    bounds = check.bounds
+    on_cpu = Subject(subject.library)
+
+    def worst_of(x: np.ndarray) -> tuple[float, float, float, float, int]:
+        """(share of the bound, error, bound, input, differences from the CPU)."""
+        results = check.run(subject, x)
+        candidates = []
+        for errors, bound in zip(check.errors(x, results), bounds, strict=True):
+            errors[~np.isfinite(x)] = 0  # these are judged as special values
+            at = errors.argmax()
+            candidates.append((errors[at] / bound, float(errors[at]), bound, float(x[at])))
+        if subject == on_cpu:
+            return *max(candidates), 0
+        return *max(candidates), _device_differences(check, subject, x, results)
+
+    # Having freed one large block, glibc stops handing the temporaries back between blocks.
+    np.empty(1 << 24, np.uint8)
+    specials = special_values(check.dtype)
+    with np.errstate(invalid="ignore"):
+        worst = worst_of(specials)
+    differences = worst[4]
+    with ThreadPoolExecutor(
+        get_num_threads() if subject == Subject() else 1,
+        initializer=np.seterr,
+        initargs=("ignore",),
+    ) as pool:
+        for start in range(0, inputs.blocks, _BATCH):
+            batch = range(start, min(start + _BATCH, inputs.blocks))
+            found = list(pool.map(lambda index: worst_of(inputs.block(index)), batch))
+            worst = max(worst, *found)
+            differences += sum(each[4] for each in found)
+            progress(len(batch))
+    return Finding(
+        activation=check.variant.name,
+        dtype=check.dtype.name,
+        direction="backward" if check.backward else "forward",
+        inputs=inputs.description,
+        max_ulp=round(worst[1], 6),
+        bound=worst[2],
+        worst_input=worst[3],
+        wrong_special_values=_wrong_limits(check, subject),
+        depends_on_position=_depends_on_position(check, subject, specials),
+        differences_from_cpu=None if subject == on_cpu else differences,
+    )
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    pattern = f"u{first.itemsize}"
+    with np.errstate(invalid="ignore"):
+        both_nan = np.isnan(first) & np.isnan(second)
+    different: np.ndarray = (first.view(pattern) != second.view(pattern)) & ~both_nan
+    return different
+
+
+def _device_differences(
+    check: Check, subject: Subject, x: np.ndarray, results: list[np.ndarray]
+) -> int:
+    count = 0
+    for result, expected in zip(results, check.run(Subject(subject.library), x), strict=True):
+        different = _differ(result, expected)
+        if subject.device == "mps" and check.dtype is not FLOAT16:  # Metal flushes subnormals
+            for each in (x, expected):
+                size = np.abs(each.astype(np.float64))
+                different &= ~((size > 0) & (size < check.dtype.smallest_normal))
+        count += int(different.sum())
+    return count
+
+
+def _wrong_limits(check: Check, subject: Subject) -> list[float]:
+    values = [np.nan, np.inf, -np.inf]
+    x = np.array(values).astype(special_values(check.dtype).dtype)
+    pairs = zip(check.errors(x, check.run(subject, x)), check.bounds, strict=True)
+    wrong = np.any([errors > bound for errors, bound in pairs], axis=0)
+    return [value for value, is_wrong in zip(values, wrong, strict=True) if is_wrong]
+
+
+def _depends_on_position(check: Check, subject: Subject, specials: np.ndarray) -> bool:
+    """Compare a long run with the same values shifted, strided, and in runs of a few."""
+    ordinary = np.random.default_rng(0).normal(0, 3, 463).astype(specials.dtype)
+    x = np.concatenate([specials, ordinary])
+    expected = check.run(subject, x)
+    pieces = [(slice(1, None), 1), (slice(None), 2), (slice(None), 3)]
+    pieces += [(slice(start, start + 7), 1) for start in range(0, 98, 7)]
+    return any(
+        _differ(result, whole[piece]).any()
+        for piece, step in pieces
+        for result, whole in zip(check.run(subject, x[piece], step), expected, strict=True)
+    )

@@ -1,0 +1,56 @@
+"""What is audited: our kernels or PyTorch's, on some device, with NumPy arrays in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nonlin.catalog import Variant
+from nonlin.extras import require
+
+
+@dataclass(frozen=True)
+class Subject:
+    library: str = "nonlin"
+    device: str = "cpu"
+
+    def run(
+        self, variant: Variant, arrays: Sequence[np.ndarray], *, backward: bool, step: int = 1
+    ) -> list[np.ndarray]:
+        """The result, or the gradient of each array for an incoming 1; the gate comes first.
+
+        With `step`, the kernel finds its elements that far apart in memory.
+        """
+        if variant.is_halved:
+            arrays = [np.concatenate(arrays[::-1])]
+        if step > 1:
+            arrays = [np.repeat(each, step) for each in arrays]
+        if self == Subject():
+            results = _in_numpy(variant, [each[::step] for each in arrays], backward)
+        else:
+            results = self._in_torch(variant, arrays, backward, step)
+        return np.split(results[0], 2)[::-1] if backward and variant.is_halved else results
+
+    def _in_torch(
+        self, variant: Variant, arrays: Sequence[np.ndarray], backward: bool, step: int
+    ) -> list[np.ndarray]:
+        torch = require("torch", extra="torch")
+        kind = arrays[0].dtype
+        as_integer = getattr(torch, f"int{8 * kind.itemsize}")
+        tensors = [
+            torch.from_numpy(each.view(f"i{kind.itemsize}")).view(getattr(torch, kind.name))
+            for each in arrays
+        ]
+        tensors = [each.to(self.device)[::step].requires_grad_(backward) for each in tensors]
+        results: Any = [(variant if self.library == "nonlin" else variant.in_torch())(*tensors)]
+        if backward:
+            results = torch.autograd.grad(results, tensors, torch.ones_like(results[0]))
+        return [each.cpu().view(as_integer).numpy().view(kind) for each in results]
+
+
+def _in_numpy(variant: Variant, arrays: list[np.ndarray], backward: bool) -> list[np.ndarray]:
+    results = variant.backward(1.0, *arrays) if backward else variant(*arrays)
+    return list(results) if isinstance(results, tuple) else [results]

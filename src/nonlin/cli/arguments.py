@@ -1,0 +1,77 @@
+"""Argument types that the commands share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from nonlin.catalog import find_variant
+from nonlin.dtypes import FLOAT64, FLOATS, DType, parse_dtype
+from nonlin.extras import require
+
+T = TypeVar("T")
+
+
+def explained(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Keep a ValueError's message, which argparse would replace with its own."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+variant = explained(find_variant)
+dtype = explained(parse_dtype)
+
+
+@explained
+def count(text: str) -> int:
+    """A positive integer, such as 4096, 2^20, 2**20 or 1e9."""
+    match = re.fullmatch(r"(\d+)(?:(\^|\*\*|e)(\d\d?))?", text.replace("_", ""))
+    if match is None or not int(match[1]):
+        raise ValueError(f"{text!r} is not a positive count such as 4096, 2^20 or 1e6")
+    base, power = int(match[1]), int(match[3] or 1)
+    result: int = base * 10**power if match[2] == "e" else base**power
+    return result
+
+
+@explained
+def picture(text: str) -> Path:
+    path = Path(text)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"{text!r} must end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ValueError(f"there is no folder {str(path.parent)!r}")
+    return path
+
+
+def add_selection(parser: argparse.ArgumentParser, directions: tuple[str, ...]) -> None:
+    """The options that `audit` and `bench` have in common."""
+    parser.add_argument("activations", nargs="*", type=variant, metavar="activation")
+    parser.add_argument(
+        "--activation", nargs="+", type=variant, default=[], help="the same, as an option"
+    )
+    parser.add_argument("--dtype", nargs="+", type=dtype, help=", ".join(FLOATS))
+    parser.add_argument("--direction", nargs="+", choices=directions, default=directions)
+    parser.add_argument("--device", choices=("cpu", "cuda", "mps"), default="cpu")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def chosen_dtypes(args: argparse.Namespace, default: Sequence[DType]) -> list[DType]:
+    """The dtypes asked for, once the device is known to exist and to have them."""
+    if args.device != "cpu":
+        torch = require("torch", extra="torch")
+        if not (torch.cuda if args.device == "cuda" else torch.backends.mps).is_available():
+            raise ValueError(f"PyTorch finds no {args.device} device here; choose --device cpu")
+    if args.device != "mps":
+        return list(args.dtype or default)
+    if FLOAT64 in (args.dtype or ()):
+        raise ValueError("Metal has no float64; choose from float16, bfloat16, float32")
+    return [each for each in args.dtype or default if each is not FLOAT64]
