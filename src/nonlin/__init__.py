@@ -40,6 +40,8 @@ from nonlin.ir.definition import Scalar, Threshold
 
 if TYPE_CHECKING:
     from nonlin import nn as nn
+    from nonlin.models import patch as patch
+    from nonlin.models import unpatch as unpatch
 
 __version__ = "0.1.0"
 
@@ -87,4 +89,6 @@ def __getattr__(name: str) -> Any:
     # These need PyTorch, which `import nonlin` must not load.
     if name == "nn":
         return importlib.import_module("nonlin.nn")
+    if name in ("patch", "unpatch"):
+        return getattr(importlib.import_module("nonlin.models"), name)
     raise AttributeError(f"module 'nonlin' has no attribute {name!r}")

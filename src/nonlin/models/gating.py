@@ -1,0 +1,94 @@
+"""`activation(gate) * up` at run time: one kernel where that is the same, and two steps if not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import _has_any_global_hook
+
+from nonlin.definitions.gated import geglu, swiglu
+from nonlin.frontends.torch import context
+from nonlin.models import recompute
+from nonlin.models.swap import Swap, current_swap, safe_to_keep, supports
+
+FUSED = {"silu": swiglu, "gelu": geglu}
+
+
+class _Deferred:
+    """A call of an activation that waits for its multiplication. No other code ever sees one."""
+
+    def __init__(self, activation: Any, swap: Swap, gate: Tensor) -> None:
+        self.activation = activation
+        self.swap = swap
+        self.gate = gate
+
+    def alone(self) -> Any:
+        return self.activation(self.gate)
+
+    def fits(self, up: Any) -> bool:
+        gate = self.gate
+        return (
+            supports(up)
+            and (gate.dtype, gate.device) == (up.dtype, up.device)
+            and gate.shape == up.shape
+            and gate.stride() == up.stride()
+            # With a constant gate, PyTorch keeps one tensor where we would keep two.
+            and (gate.requires_grad or not up.requires_grad)
+        )
+
+    def times(self, up: Tensor) -> Any:
+        fused, parameters = FUSED[self.swap["activation"]], self.swap["parameters"]
+        product = fused(safe_to_keep(self.swap, self.gate), up, **parameters)
+        recompute.offer(product, fused, parameters)
+        return product
+
+
+def can_gate(swap: Swap) -> bool:
+    return swap["activation"] in FUSED and not swap["inplace"]
+
+
+def defer(activation: Any, gate: Any, *exposed: Any) -> Any:
+    """`activation(gate)`. Code that runs before `multiply` could overwrite the `exposed` values."""
+    is_ours = hasattr(activation, "_nonlin_swap") and not _is_observed(activation)
+    swap = current_swap(activation) if is_ours and supports(gate) else None
+    if swap is None or not can_gate(swap):
+        return activation(gate)
+    if exposed and is_dynamo_compiling():
+        gate = gate.clone()  # Dynamo cannot ask about aliases, but a compiler drops an idle copy
+    elif exposed and (context.is_transformed() or any(_may_alias(gate, t) for t in exposed)):
+        return activation(gate)
+    return _Deferred(activation, swap, gate)
+
+
+def multiply(left: Any, right: Any) -> Any:
+    """`left * right`, either of which may come from `defer`."""
+    if isinstance(left, _Deferred):
+        if left.fits(right):
+            return left.times(right)
+        left = left.alone()
+    if isinstance(right, _Deferred):
+        if right.fits(left):
+            return right.times(left)
+        right = right.alone()
+    return left * right
+
+
+def _is_observed(activation: Any) -> bool:
+    """Whether anything would notice that the module was not called."""
+    return isinstance(activation, nn.Module) and bool(
+        activation._forward_hooks
+        or activation._forward_pre_hooks
+        or activation._backward_hooks
+        or activation._backward_pre_hooks
+        or _has_any_global_hook()
+        or "forward" in activation.__dict__
+    )
+
+
+def _may_alias(gate: Tensor, value: Any) -> bool:
+    if supports(value):
+        return torch._C._is_alias_of(gate, value)  # type: ignore[attr-defined, no-any-return]
+    return not (value is None or isinstance(value, int | float | str))
