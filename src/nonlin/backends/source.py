@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.target import host
+from nonlin.backends.cuda.dialect import CUDA
+from nonlin.backends.gpu.printer import print_kernels
+from nonlin.backends.metal.dialect import METAL
 from nonlin.dtypes import DType
 from nonlin.ir.formula import Formula
 
-TARGETS = ("llvm",)
+_DIALECTS = {"cuda": CUDA, "metal": METAL}
+TARGETS = (*_DIALECTS, "llvm")
 
 
 def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool) -> str:
@@ -17,4 +21,6 @@ def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool
     if backward:
         formula = formula.vjp(tuple(range(formula.arity)))
     program = formula.program(dtype, (dtype,) * formula.arity, (dtype,) * len(formula.outputs))
+    if target in _DIALECTS:
+        return print_kernels(program, _DIALECTS[target])
     return emit_loop(program, host())

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nonlin.backends.cpu import kernel
 from nonlin.backends.layout import Loops
+from nonlin.frontends.torch import gpus
 from nonlin.ir.lower import Program
 
 Launcher = Callable[[Sequence[Tensor]], None]
@@ -46,13 +47,15 @@ def cpu_team() -> int:
 
 
 def has_kernels(device: torch.device) -> bool:
-    return device.type == "cpu"
+    return device.type == "cpu" or gpus.has_kernels(device)
 
 
 def bind(
     program: Program, loops: Loops, scalars: Sequence[float], device: torch.device
 ) -> Launcher:
     """A function that runs the program on its inputs, then outputs, laid out as `loops` says."""
+    if device.type != "cpu":
+        return gpus.bind(program, loops, scalars, device)
     return bind_cpu_job(kernel.prepare(program, loops, scalars), loops.elements)
 
 

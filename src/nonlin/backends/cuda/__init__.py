@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: CUDA C++, compiled by NVRTC and launched through the driver."""

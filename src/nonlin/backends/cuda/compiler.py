@@ -1,0 +1,52 @@
+"""CUDA C++ to a loadable image. This needs NVRTC, but neither a driver nor a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nonlin.backends.cuda.calls import api
+from nonlin.backends.gpu.errors import KernelError
+
+OLDEST_ARCHITECTURE = 75
+
+
+class Compiled(NamedTuple):
+    image: bytes  # a cubin, or else PTX
+    ptx: str
+    log: str
+
+
+def architectures() -> list[int]:
+    """Those that the installed NVRTC can compile for, such as 90 for sm_90."""
+    return list(api("nvrtc").nvrtcGetSupportedArchs())
+
+
+def compile_for(source: str, architecture: int, options: Sequence[str] = ()) -> Compiled:
+    """A cubin, as an older driver refuses a newer NVRTC's PTX; PTX for a GPU new to NVRTC."""
+    nvrtc = api("nvrtc")
+    known = max((each for each in architectures() if each <= architecture), default=architecture)
+    target = f"sm_{known}" if known == architecture else f"compute_{known}"
+    flags = [each.encode() for each in (f"--gpu-architecture={target}", *options)]
+    program = nvrtc.nvrtcCreateProgram(source.encode(), b"nonlin.cu", 0, [], [])
+    try:
+        try:
+            nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        except KernelError as error:
+            raise KernelError(f"{error}\n{_text(_fetch(program, 'ProgramLog'))}") from None
+        ptx = _fetch(program, "PTX")
+        image = _fetch(program, "CUBIN") if known == architecture else ptx
+        return Compiled(image, _text(ptx), _text(_fetch(program, "ProgramLog")))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, part: str) -> bytes:
+    nvrtc = api("nvrtc")
+    buffer = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program))
+    getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
+    return bytes(buffer)
+
+
+def _text(raw: bytes) -> str:
+    return raw.rstrip(b"\0").decode(errors="replace")

@@ -1,0 +1,62 @@
+"""One GPU: its primary context, and the modules loaded into it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from nonlin.backends.cuda.calls import api
+from nonlin.backends.cuda.compiler import compile_for
+from nonlin.locks import fork_safe_lock
+
+T = TypeVar("T")
+
+_lock = fork_safe_lock()
+_devices: dict[int, Device] = {}
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        self.driver = driver = api("driver")
+        driver.cuInit(0)
+        handle = driver.cuDeviceGet(ordinal)
+        names = driver.raw.CUdevice_attribute
+        major, minor = (
+            driver.cuDeviceGetAttribute(attribute, handle)
+            for attribute in (
+                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        self.architecture: int = 10 * major + minor
+        self._context = driver.cuDevicePrimaryCtxRetain(handle)
+        # Never unloaded: a captured graph may go on launching a kernel whose activation is gone.
+        self._modules: dict[bytes, Any] = {}
+
+    def within(self, action: Callable[..., T], *args: Any) -> T:
+        """Act in this GPU's context. An autograd thread may have none, or another GPU's."""
+        if int(self.driver.cuCtxGetCurrent()) == int(self._context):
+            return action(*args)
+        self.driver.cuCtxPushCurrent(self._context)
+        try:
+            return action(*args)
+        finally:
+            self.driver.cuCtxPopCurrent()
+
+    def load(self, source: str, names: list[str]) -> list[Any]:
+        """The named functions of a source, which is compiled only the first time."""
+        key = hashlib.sha256(source.encode()).digest()
+        with _lock:
+            if key not in self._modules:
+                image = compile_for(source, self.architecture).image
+                self._modules[key] = self.within(self.driver.cuModuleLoadData, image)
+        find = self.driver.cuModuleGetFunction
+        return [self.within(find, self._modules[key], name.encode()) for name in names]
+
+
+def get_device(ordinal: int) -> Device:
+    with _lock:
+        if ordinal not in _devices:
+            _devices[ordinal] = Device(ordinal)
+        return _devices[ordinal]

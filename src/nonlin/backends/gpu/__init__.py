@@ -1,0 +1,1 @@
+"""What CUDA and Metal share: one C-family printer, and the plan of a launch."""

@@ -1,0 +1,89 @@
+"""C helpers that move a group of elements, and that find an element in a strided array."""
+
+from __future__ import annotations
+
+from string import Template
+
+from nonlin.backends.gpu import signature
+from nonlin.backends.gpu.dialect import Dialect
+from nonlin.ir.lower import Program
+
+_GROUP = "template <typename T> struct Group { T lane[WIDTH]; };"
+
+_MOVES = Template("""\
+$function Group<$T> load_wide(const $memory$T* from) {
+  Group<$T> group;
+  #pragma unroll
+  for (int at = 0; at < WIDTH; at += $lanes) {
+    $Wide wide = *reinterpret_cast<const $memory$Wide*>(from + at);
+    #pragma unroll
+    for (int i = 0; i < $lanes; ++i) group.lane[at + i] = wide[i];
+  }
+  return group;
+}
+
+$function void store_wide($memory$T* to, Group<$T> group) {
+  #pragma unroll
+  for (int at = 0; at < WIDTH; at += $lanes) {
+    $Wide wide;
+    #pragma unroll
+    for (int i = 0; i < $lanes; ++i) wide[i] = group.lane[at + i];
+    *reinterpret_cast<$memory$Wide*>(to + at) = wide;
+  }
+}
+
+// These two touch no more than `left` elements, at any alignment.
+$function Group<$T> load_each(const $memory$T* from, Index stride, Index left) {
+  Group<$T> group;
+  #pragma unroll
+  for (int i = 0; i < WIDTH; ++i) group.lane[i] = i < left ? from[i * stride] : 0;
+  return group;
+}
+
+$function void store_each($memory$T* to, Index stride, Index left, Group<$T> group) {
+  #pragma unroll
+  for (int i = 0; i < WIDTH; ++i) {
+    if (i < left) to[i * stride] = group.lane[i];
+  }
+}
+
+$function Group<$T> load_row(const $memory$T* from, Index stride) {
+  return stride == 1 && is_aligned(from) ? load_wide(from) : load_each(from, stride, WIDTH);
+}
+
+$function void store_row($memory$T* to, Index stride, Group<$T> group) {
+  if (stride == 1 && is_aligned(to)) store_wide(to, group);
+  else store_each(to, stride, WIDTH, group);
+}""")
+
+_LOCATE = Template("""\
+// A 64-bit division costs many 32-bit ones.
+$function Index quotient(Index a, Index b) {
+  if ((a | b) >> 32) return a / b;
+  return static_cast<unsigned int>(a) / static_cast<unsigned int>(b);
+}
+
+struct Place { Index column; Index offset[ARRAYS]; };
+
+template <typename Words>
+$function Place locate(Index index, Words layout) {
+  Place place = {};
+  for (int word = 0; index != 0; word += 1 + ARRAYS) {
+    const Index extent = layout[word];
+    const Index outer = index < extent ? 0 : quotient(index, extent);
+    const Index inner = index - outer * extent;
+    if (word == 0) place.column = inner;
+    #pragma unroll
+    for (int i = 0; i < ARRAYS; ++i) place.offset[i] += inner * layout[word + 1 + i];
+    index = outer;
+  }
+  return place;
+}""")
+
+
+def access_helpers(program: Program, dialect: Dialect) -> list[str]:
+    moves = []
+    for element in sorted({signature.STORAGE[each.dtype] for each in signature.arrays(program)}):
+        wide, lanes = dialect.wide[element]
+        moves.append(_MOVES.substitute(vars(dialect), T=element, Wide=wide, lanes=lanes))
+    return [_GROUP, dialect.wide_support, *moves, _LOCATE.substitute(vars(dialect))]

@@ -1,0 +1,139 @@
+"""One element's arithmetic as a C function, from stored inputs to stored results."""
+
+from __future__ import annotations
+
+import math
+import sys
+
+from nonlin.backends.gpu import signature
+from nonlin.backends.gpu.dialect import Dialect
+from nonlin.backends.gpu.signature import STORAGE, Operand
+from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, MASK, DType
+from nonlin.ir.graph import Kind, Node
+from nonlin.ir.lower import Program
+
+_LONG = 400  # nodes; copying more into 25 lanes takes a compiler many seconds
+
+_EXACT = {
+    "neg": "-{}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "and": "{} && {}",
+    "or": "{} || {}",
+    "not": "!{}",
+    "select": "{} ? {} : {}",
+    "shl": "{} << {}",
+    "shr": "{} >> {}",
+    "iadd": "{} + {}",
+    "isub": "{} - {}",
+    "iand": "{} & {}",
+    "ior": "{} | {}",
+}
+
+
+def bfloat16_by_integers(to_bits: str) -> str:
+    """The body of a conversion that rounds to nearest even and keeps subnormals."""
+    return (
+        f"  const unsigned int bits = {to_bits.format('value')};\n"
+        "  if ((bits & 0x7fffffffu) > 0x7f800000u) return 0x7fc0;\n"
+        "  return (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;"
+    )
+
+
+def conversions(program: Program, dialect: Dialect) -> list[str]:
+    """The functions between float and each 16-bit type that the program meets."""
+    met = {program.dtype, *program.input_dtypes, *program.output_dtypes}
+    shift = dialect.operations[FLOAT32]["from_bits"].format("static_cast<unsigned int>(bits) << 16")
+    widen = {BFLOAT16: f"  return {shift};", **dialect.widen}
+    return [
+        f"{dialect.function} {head} {{\n{body}\n}}"
+        for dtype in (FLOAT16, BFLOAT16)
+        if dtype in met
+        for head, body in (
+            (f"float from_{dtype}(unsigned short bits)", widen[dtype]),
+            (f"unsigned short to_{dtype}(float value)", dialect.narrow[dtype]),
+        )
+    ]
+
+
+def scalar_parameters(program: Program) -> list[str]:
+    return [f"{STORAGE[program.compute]} {name}" for name in signature.uniforms(program)]
+
+
+def element_function(program: Program, dialect: Dialect) -> str:
+    """Each statement rounds at most once, so there is nothing in it for a compiler to fuse."""
+    compute, spelled = program.compute, {**_EXACT, **dialect.operations[program.compute]}
+    types = {Kind.REAL: STORAGE[compute], Kind.BOOL: "bool", Kind.BITS: spelled["bits"]}
+    names: dict[Node, str] = {}
+    lines: list[str] = []
+    for each in program.nodes:
+        if each.op in ("real", "integer", "truth", "uniform", "flag"):
+            names[each] = _leaf(each, compute, spelled)
+            continue
+        args = [names[arg] for arg in each.args]
+        if each.op == "input":
+            value = _widened(f"in{each.attr}", program.input_dtypes[each.attr], compute)
+        elif each.op == "round":
+            value = _widened(_narrowed(args[0], compute, each.attr), each.attr, compute)
+        else:
+            value = spelled[each.op].format(*args)
+        names[each] = f"v{len(lines)}"
+        lines.append(f"  const {types[each.kind]} {names[each]} = {value};")
+
+    results = ", ".join(
+        _narrowed(names[result], compute, dtype)
+        for result, dtype in zip(program.results, program.output_dtypes, strict=True)
+    )
+    members = " ".join(f"{_declare(each)};" for each in signature.outputs(program))
+    parameters = ", ".join([*map(_declare, signature.inputs(program)), *scalar_parameters(program)])
+    qualifiers = dialect.long_function if len(program.nodes) > _LONG else dialect.function
+    return "\n".join(
+        [
+            f"struct Results {{ {members} }};",
+            "",
+            f"{qualifiers} Results element({parameters}) {{",
+            *lines,
+            f"  return {{{results}}};",
+            "}",
+        ]
+    )
+
+
+def _declare(operand: Operand) -> str:
+    return f"{'bool' if operand.is_mask else STORAGE[operand.dtype]} {operand.name}"
+
+
+def _leaf(leaf: Node, compute: DType, spelled: dict[str, str]) -> str:
+    unsigned = "u" if compute is FLOAT32 else "ull"
+    match leaf.op:
+        case "uniform":
+            return f"u{leaf.attr}"
+        case "flag":
+            return f"in{leaf.attr}"
+        case "truth":
+            return "true" if leaf.attr else "false"
+        case "integer":
+            value = leaf.attr % (1 << compute.bits)
+            return f"{value if value < 64 else hex(value)}{unsigned}"
+    if not math.isfinite(leaf.attr) or 0 < abs(leaf.attr) < compute.smallest_normal:
+        pattern = int.from_bytes(compute.encode(leaf.attr), sys.byteorder)
+        return spelled["from_bits"].format(f"{pattern:#x}{unsigned}")
+    # Nine digits name a float32 exactly.
+    text = f"{float(f'{leaf.attr:.9g}')!r}f" if compute is FLOAT32 else repr(leaf.attr)
+    return f"({text})" if text[0] == "-" else text
+
+
+def _widened(text: str, stored: DType, compute: DType) -> str:
+    return _resized(f"from_{stored}({text})" if stored.bits == 16 else text, stored, compute)
+
+
+def _narrowed(text: str, compute: DType, stored: DType) -> str:
+    if stored is MASK:
+        return text
+    text = _resized(text, compute, stored)
+    return f"to_{stored}({text})" if stored.bits == 16 else text
+
+
+def _resized(text: str, old: DType, new: DType) -> str:
+    return text if old.compute is new.compute else f"static_cast<{STORAGE[new.compute]}>({text})"

@@ -1,0 +1,69 @@
+"""The names and types by which a program's kernels are known."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, DType
+from nonlin.ir.lower import Program
+
+STORAGE = {
+    FLOAT16: "unsigned short",
+    BFLOAT16: "unsigned short",
+    FLOAT32: "float",
+    FLOAT64: "double",
+    MASK: "unsigned char",
+}
+KERNELS = ("contiguous", "strided")
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: DType
+    is_input: bool
+
+    @property
+    def is_mask(self) -> bool:
+        return self.dtype is MASK
+
+    def pointer(self, memory: str) -> str:
+        return f"{'const ' * self.is_input}{memory}{STORAGE[self.dtype]}* {self.name}"
+
+
+def inputs(program: Program) -> list[Operand]:
+    return [Operand(f"in{i}", dtype, True) for i, dtype in enumerate(program.input_dtypes)]
+
+
+def outputs(program: Program) -> list[Operand]:
+    return [Operand(f"out{i}", dtype, False) for i, dtype in enumerate(program.output_dtypes)]
+
+
+def operands(program: Program) -> list[Operand]:
+    return [*inputs(program), *outputs(program)]
+
+
+def arrays(program: Program) -> list[Operand]:
+    """The operands that have strides."""
+    return [each for each in operands(program) if not each.is_mask]
+
+
+def uniforms(program: Program) -> list[str]:
+    return [f"u{index}" for index in range(len(program.uniform_nodes))]
+
+
+def namespace(program: Program) -> str:
+    """An identifier, whatever the user called the definition."""
+    words = re.findall("[A-Za-z0-9]+", program.name[:80])
+    return "_".join(["nonlin", *words, program.dtype.name])
+
+
+def kernel_name(program: Program, kernel: str) -> str:
+    return f"{namespace(program)}_{kernel}"
+
+
+def call(program: Program, kernel: str, layout: str, scalars: list[str]) -> str:
+    """The statement by which an entry point hands its `worker` and `count` to a kernel's body."""
+    names = [each.name for each in operands(program)]
+    arguments = ["worker", *names, "count", *[layout] * (kernel == "strided"), *scalars]
+    return f"{namespace(program)}::{kernel}({', '.join(arguments)});"

@@ -1,0 +1,140 @@
+"""The bodies of the two kernels: which elements a thread takes. Threads never cooperate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nonlin.backends.gpu import signature
+from nonlin.backends.gpu.dialect import Dialect
+from nonlin.backends.gpu.element import scalar_parameters
+from nonlin.backends.gpu.signature import STORAGE, Operand
+from nonlin.ir.lower import Program
+
+
+class Traversal:
+    """In the templates, {x} is an operand's name, and {i} its place among those with strides."""
+
+    def __init__(self, program: Program, dialect: Dialect) -> None:
+        self._function = dialect.function
+        self._inputs, self._outputs = signature.inputs(program), signature.outputs(program)
+        self._arrays = signature.arrays(program)
+        self._pointers = ", ".join(e.pointer(dialect.memory) for e in signature.operands(program))
+        self._scalars = "".join(f", {each}" for each in scalar_parameters(program))
+        self._passed = "".join(f", {each}" for each in signature.uniforms(program))
+
+    def functions(self) -> list[str]:
+        # A line is empty where there was nothing to say about masks.
+        texts = (self._group(), self._contiguous(), self._strided())
+        return [self._structs(), *("\n".join(filter(str.strip, t.splitlines())) for t in texts)]
+
+    def _each(self, operands: Sequence[Operand], array: str, mask: str, joint: str | int) -> str:
+        """A template for each operand, joined by a string or on lines with this indent."""
+        texts = (
+            mask.format(x=each.name)
+            if each.is_mask
+            else array.format(x=each.name, i=self._arrays.index(each), T=STORAGE[each.dtype])
+            for each in operands
+        )
+        return (joint if isinstance(joint, str) else "\n" + " " * joint).join(filter(None, texts))
+
+    def _structs(self) -> str:
+        members = "Group<{T}> {x};", "unsigned int {x};"
+        return (
+            f"struct Inputs {{ {self._each(self._inputs, *members, ' ')} }};\n"
+            f"struct Outputs {{ {self._each(self._outputs, *members, ' ')} }};"
+        )
+
+    def _group(self) -> str:
+        lanes = self._each(self._inputs, "inputs.{x}.lane[i]", "(inputs.{x} >> i) & 1u", ", ")
+        keep = "outputs.{x}.lane[i] = results.{x};", "outputs.{x} |= results.{x} << i;"
+        return f"""
+{self._function} Outputs on_group(Inputs inputs{self._scalars}) {{
+  Outputs outputs = {{}};
+  #pragma unroll
+  for (int i = 0; i < WIDTH; ++i) {{
+    const Results results = element({lanes}{self._passed});
+    {self._each(self._outputs, *keep, 4)}
+  }}
+  return outputs;
+}}"""
+
+    def _contiguous(self) -> str:
+        aligned = self._each(self._arrays, "is_aligned({x})", "", " && ")
+        load_wide = "inputs[g].{x} = load_wide({x} + at);", "inputs[g].{x} = {x}[at >> 3];"
+        load_each = (
+            "inputs[g].{x} = load_each({x} + at, 1, count - at);",
+            "inputs[g].{x} = at < count ? {x}[at >> 3] : 0;",
+        )
+        store_wide = "store_wide({x} + at, outputs.{x});", "{x}[at >> 3] = outputs.{x};"
+        store_each = (
+            "store_each({x} + at, 1, count - at, outputs.{x});",
+            "{x}[at >> 3] = outputs.{x} & (count - at < 8 ? (1u << (count - at)) - 1u : 255u);",
+        )
+        return f"""
+// A thread's groups lie a tile apart, so that neighbouring threads touch neighbouring bytes.
+{self._function} void contiguous(Index worker, {self._pointers}, Index count{self._scalars}) {{
+  const Index place = worker & (TILE - 1);
+  const Index first = ((worker - place) * GROUPS + place) * WIDTH;
+  if (first >= count) return;
+  const bool is_wide = first + ((GROUPS - 1) * TILE + 1) * WIDTH <= count && {aligned};
+  Inputs inputs[GROUPS];
+  if (is_wide) {{
+    #pragma unroll
+    for (int g = 0; g < GROUPS; ++g) {{
+      const Index at = first + g * TILE * WIDTH;
+      {self._each(self._inputs, *load_wide, 6)}
+    }}
+  }} else {{
+    #pragma unroll
+    for (int g = 0; g < GROUPS; ++g) {{
+      const Index at = first + g * TILE * WIDTH;
+      {self._each(self._inputs, *load_each, 6)}
+    }}
+  }}
+  #pragma unroll
+  for (int g = 0; g < GROUPS; ++g) {{
+    const Index at = first + g * TILE * WIDTH;
+    const Outputs outputs = on_group(inputs[g]{self._passed});
+    if (is_wide) {{
+      {self._each(self._outputs, *store_wide, 6)}
+    }} else if (at < count) {{
+      {self._each(self._outputs, *store_each, 6)}
+    }}
+  }}
+}}"""
+
+    def _strided(self) -> str:
+        load_row = (
+            "inputs.{x} = load_row({x} + start.offset[{i}], layout[1 + {i}]);",
+            "inputs.{x} = {x}[first >> 3];",
+        )
+        store_row = (
+            "store_row({x} + start.offset[{i}], layout[1 + {i}], outputs.{x});",
+            "{x}[first >> 3] = outputs.{x};",
+        )
+        load = "{x}[place.offset[{i}]]", "({x}[first >> 3] >> i) & 1u"
+        store = "{x}[place.offset[{i}]] = results.{x};", "{x}_bits |= results.{x} << i;"
+        parameters = f"Index worker, {self._pointers}, Index count, Words layout{self._scalars}"
+        return f"""
+template <typename Words>
+{self._function} void strided({parameters}) {{
+  const Index first = worker * WIDTH;
+  if (first >= count) return;
+  const Place start = locate(first, layout);
+  if (start.column + WIDTH <= layout[0]) {{
+    Inputs inputs;
+    {self._each(self._inputs, *load_row, 4)}
+    const Outputs outputs = on_group(inputs{self._passed});
+    {self._each(self._outputs, *store_row, 4)}
+    return;
+  }}
+  // The group runs over the end of a row.
+  {self._each(self._outputs, "", "unsigned int {x}_bits = 0;", 2)}
+  #pragma unroll 1
+  for (int i = 0; i < WIDTH && first + i < count; ++i) {{
+    const Place place = locate(first + i, layout);
+    const Results results = element({self._each(self._inputs, *load, ", ")}{self._passed});
+    {self._each(self._outputs, *store, 4)}
+  }}
+  {self._each(self._outputs, "", "{x}[first >> 3] = {x}_bits;", 2)}
+}}"""

@@ -1,0 +1,45 @@
+"""An entry point for MLX, whose arrays have no strides yet when the kernel is chosen."""
+
+from __future__ import annotations
+
+from nonlin.backends.gpu import signature
+from nonlin.backends.metal.dialect import check_buffers, scalar_arguments
+from nonlin.ir.lower import Program
+
+
+def input_names(program: Program) -> list[str]:
+    scalars = ["scalars"] * bool(program.uniform_nodes)
+    return [*(each.name for each in signature.inputs(program)), *scalars]
+
+
+def print_body(program: Program, rank: int) -> str:
+    """For inputs of one shape and row-major outputs, with the strided kernel's number of threads.
+
+    MLX writes the signature, and adds to it the shapes, strides and positions named here.
+    """
+    inputs, outputs = signature.inputs(program), signature.outputs(program)
+    check_buffers(program, len(input_names(program)) + 1 + len(inputs) + len(outputs))
+    strides = [f"{each.name}_strides[axis]" for each in inputs]
+    words = ["extent", *strides, *["count"] * len(outputs)]
+    fill = "\n".join(f"    layout[word + {at}] = {word};" for at, word in enumerate(words))
+    in_order = " && ".join(f"{stride} == count" for stride in strides)
+    contiguous, strided = (
+        signature.call(program, kernel, "&layout[0]", scalar_arguments(program))
+        for kernel in signature.KERNELS
+    )
+    return f"""\
+  const long row = thread_position_in_grid.y;
+  const long worker = row * threads_per_grid.x + thread_position_in_grid.x;
+  long layout[{rank * len(words)}];
+  long count = 1;
+  bool is_dense = true;
+  #pragma unroll
+  for (int axis = {rank - 1}; axis >= 0; --axis) {{
+    const int word = ({rank - 1} - axis) * {len(words)};
+    const long extent = in0_shape[axis];
+{fill}
+    is_dense = is_dense && (extent == 1 || ({in_order}));
+    count *= extent;
+  }}
+  if (is_dense) {contiguous}
+  else {strided}"""

@@ -1,0 +1,97 @@
+"""Show the processor, the frameworks and devices found, and the path that each takes."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import nonlin
+from nonlin import reports
+from nonlin.backends.cpu.target import host
+
+Row = tuple[str, str]  # a device, and its path
+_REPLAYED = "replayed as PyTorch operations"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    facts = reports.machine("cpu", ())
+    print(", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
+    print(f"{facts['processor']}, {facts['system']}")
+    if host().missing:
+        lacking = " and ".join(host().missing).upper()
+        print(f"The processor lacks {lacking}, done in software instead: the same bits, but slow.")
+    print(f"Threads for NumPy, JAX and MLX arrays: {nonlin.get_num_threads()}\n")
+    rows = [row for library in _LIBRARIES for row in _rows(*library)]
+    print(reports.table(("library", "device", "path"), rows))
+    return 0
+
+
+def _rows(
+    title: str, name: str, paths: Callable[[Any], Iterator[Row]]
+) -> Iterator[tuple[str, str, str]]:
+    if importlib.util.find_spec(name.partition(".")[0]) is None:
+        yield title, "", "not installed"
+        return
+    try:
+        module = importlib.import_module(name)
+        for device, path in paths(module):
+            yield f"{title} {module.__version__}", device, path
+    except (ImportError, OSError, RuntimeError) as error:  # one broken library must not hide others
+        yield title, "", f"unusable: {' '.join(str(error).split())}"
+
+
+def _numpy(numpy: Any) -> Iterator[Row]:
+    yield "cpu", "CPU kernels"
+
+
+def _torch(torch: Any) -> Iterator[Row]:
+    from nonlin.frontends.torch import devices, gpus
+
+    def path(kind: str, index: int, language: str) -> str:
+        obstacle = gpus.obstacle(torch.device(kind, index))
+        return f"{_REPLAYED}: {obstacle}" if obstacle else f"{language} kernels; the probe passed"
+
+    threads = f"CPU kernels on {torch.get_num_threads()} of"
+    if devices.parallel_for:
+        yield "cpu", f"{threads} PyTorch's threads"
+    else:
+        cost = "PyTorch lacks torch_parallel_for, which costs speed but not correctness"
+        yield "cpu", f"{threads} nonlin's threads: {cost}"
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        yield f"cuda:{index} ({torch.cuda.get_device_name(index)})", path("cuda", index, "CUDA")
+    if torch.backends.mps.is_available():
+        yield "mps", path("mps", 0, "Metal")
+    yield "ROCm and others", _REPLAYED
+
+
+def _jax(jax: Any) -> Iterator[Row]:
+    from nonlin.frontends.jax import describe_path
+
+    yield "cpu", describe_path()
+    yield "others", "replayed as jax.numpy operations"
+
+
+def _mlx(mx: Any) -> Iterator[Row]:
+    from nonlin.frontends.mlx_paths import describe_path
+
+    for name in ("cpu", "gpu"):
+        device = mx.Device(getattr(mx, name))
+        if mx.is_available(device):
+            with mx.stream(device):
+                path = describe_path()
+            yield name, path
+
+
+_LIBRARIES = (
+    ("NumPy", "numpy", _numpy),
+    ("PyTorch", "torch", _torch),
+    ("JAX", "jax", _jax),
+    ("MLX", "mlx.core", _mlx),
+)

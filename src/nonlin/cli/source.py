@@ -1,0 +1,22 @@
+"""Print an activation's kernels, with a header that says how to launch them."""
+
+from __future__ import annotations
+
+import argparse
+
+from nonlin.backends.source import TARGETS
+from nonlin.cli import arguments
+from nonlin.dtypes import FLOAT32, FLOATS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("activation", type=arguments.variant)
+    parser.add_argument("--target", type=str.lower, choices=TARGETS, default="cuda")
+    parser.add_argument("--dtype", type=arguments.dtype, default=FLOAT32, help=", ".join(FLOATS))
+    parser.add_argument("--backward", action="store_true", help="the kernels of the gradient")
+
+
+def run(args: argparse.Namespace) -> int:
+    activation, choices = args.activation.activation, args.activation.choices
+    print(activation.source(args.target, args.dtype, backward=args.backward, **choices), end="")
+    return 0

@@ -1,0 +1,170 @@
+"""The three ways to a task's values on MLX arrays: Metal kernels, CPU kernels and a replay."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from nonlin.backends.gpu import plan, signature
+from nonlin.backends.gpu.errors import KernelError
+from nonlin.backends.gpu.printer import print_library
+from nonlin.backends.metal import lazy
+from nonlin.backends.metal.dialect import METAL
+from nonlin.dtypes import FLOAT32, FLOATS, DType
+from nonlin.frontends import numpy, probe
+from nonlin.frontends.task import Task
+from nonlin.ir.graph import node
+from nonlin.ir.interpret import Library, interpret
+from nonlin.ir.lower import Program
+
+TO_MLX: dict[DType, mx.Dtype] = {dtype: getattr(mx, name) for name, dtype in FLOATS.items()}
+FROM_MLX = {theirs: ours for ours, theirs in TO_MLX.items()}
+
+MAX_THREADS = 2**30  # in one row of a grid, whose sizes are int32
+_SMALL = 8  # MLX puts an input of fewer elements in the constant address space
+
+
+def values(task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
+    """The outputs for arrays of one shape. MLX must not try to differentiate them."""
+    if mx.default_device().type == mx.cpu:
+        return _on_cpu(task, arrays) if _can_read(arrays) else replay(task, arrays)
+    return on_metal(task, arrays) if _metal_works() else replay(task, arrays)
+
+
+def describe_path() -> str:
+    if mx.default_device().type == mx.cpu:
+        return "CPU kernels; replayed as MLX operations inside mx.compile"
+    return "Metal kernels" if _metal_works() else "replayed as MLX operations"
+
+
+def on_metal(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
+    program, shape, count = _program(task, arrays), arrays[0].shape, arrays[0].size
+    if 0 < count < _SMALL:
+        repeated = [mx.broadcast_to(each, (_SMALL, *shape)) for each in arrays]
+        return [each[0] for each in on_metal(task, repeated)]
+    kernel, uniforms = _metal_kernel(program, len(shape)), program.uniforms(task.scalars)
+    if not count:
+        return [mx.zeros(shape, TO_MLX[dtype]) for dtype in task.output_dtypes]
+    threads = plan.thread_count(program, "strided", count)
+    outputs = kernel(
+        inputs=[*map(_as_stored, arrays), *([mx.array(uniforms, mx.float32)] if uniforms else [])],
+        output_shapes=[shape] * len(task.output_dtypes),
+        output_dtypes=[_storage(dtype) for dtype in task.output_dtypes],
+        grid=(min(threads, MAX_THREADS), -(-threads // MAX_THREADS), 1),
+        threadgroup=(plan.TILE, 1, 1),
+    )
+    return [x.view(TO_MLX[dtype]) for x, dtype in zip(outputs, task.output_dtypes, strict=True)]
+
+
+def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
+    """The kernel's own primitives: MLX has no erfc, and its exp and erf lose the tails."""
+    program, shape = _program(task, arrays), arrays[0].shape
+    real, bits = TO_MLX[program.compute], getattr(mx, f"uint{program.compute.bits}")
+    can_widen = program.compute is FLOAT32 and mx.default_device().type == mx.cpu
+    wide = mx.float64 if can_widen else real
+    # A constant has an axis, or mx.compile would print it into its code with too few digits.
+    library: Library = {
+        "real": lambda value: mx.array([value], real),
+        "integer": lambda value: mx.array(np.array([value], f"u{program.compute.size}")),
+        "truth": lambda value: mx.array([value]),
+        "not": mx.logical_not,
+        "select": mx.where,
+        "abs": mx.abs,
+        "sqrt": mx.sqrt,
+        "fma": lambda a, b, c: (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(real),
+        "round": lambda x: x.astype(TO_MLX[program.dtype]).astype(real),
+        "to_bits": lambda x: x.view(bits),
+        "from_bits": lambda x: x.view(real),
+        "shl": operator.lshift,
+        "shr": operator.rshift,
+        "iadd": operator.add,
+        "isub": operator.sub,
+        "iand": operator.and_,
+        "ior": operator.or_,
+    }
+    known = {
+        node("input", attr=i): x.astype(real).reshape(shape or 1) for i, x in enumerate(arrays)
+    }
+    for index, value in enumerate(program.uniforms(task.scalars)):
+        known[node("uniform", attr=index)] = library["real"](value)
+    results = interpret(program.results, library, known, program.dtype)
+    return [
+        mx.broadcast_to(result.astype(TO_MLX[dtype]), shape or (1,)).reshape(shape)
+        for result, dtype in zip(results, task.output_dtypes, strict=True)
+    ]
+
+
+def _program(task: Task, arrays: Sequence[mx.array]) -> Program:
+    return task.program([FROM_MLX[each.dtype] for each in arrays])
+
+
+def _can_read(arrays: Sequence[mx.array]) -> bool:
+    try:
+        mx.eval(*arrays)
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        return False  # they are the placeholders of mx.compile or mx.vmap
+    return True
+
+
+def _on_cpu(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
+    results = numpy.FRONTEND.evaluate(task, list(map(_to_numpy, arrays)), arrays[0].shape)
+    return list(map(_from_numpy, results))
+
+
+def _storage(dtype: DType) -> mx.Dtype:
+    return mx.uint16 if dtype.bits == 16 else TO_MLX[dtype]
+
+
+def _as_stored(array: mx.array) -> mx.array:
+    return array.view(_storage(FROM_MLX[array.dtype]))
+
+
+def _to_numpy(array: mx.array) -> np.ndarray:
+    return np.asarray(_as_stored(array)).view(numpy.TO_NUMPY[FROM_MLX[array.dtype]])
+
+
+def _from_numpy(array: np.ndarray) -> mx.array:
+    return mx.array(array.view(f"u{array.itemsize}")).view(TO_MLX[numpy.FROM_NUMPY[array.dtype]])
+
+
+def _metal_kernel(program: Program, rank: int) -> Any:
+    if ("mlx", rank) not in program.compiled:
+        header, body = print_library(program, METAL), lazy.print_body(program, rank)
+        # MLX caches by name, which two definitions may share.
+        digest = hashlib.sha256((header + body).encode()).hexdigest()[:16]
+        program.compiled["mlx", rank] = mx.fast.metal_kernel(
+            name=signature.kernel_name(program, digest),
+            input_names=lazy.input_names(program),
+            output_names=[each.name for each in signature.outputs(program)],
+            source=body,
+            header=header,
+            ensure_row_contiguous=False,
+        )
+    return program.compiled["mlx", rank]
+
+
+@cache
+def _metal_works() -> bool:
+    if not mx.metal.is_available():
+        return False
+    fault = probe.find_fault(_run_probe)
+    if fault:
+        probe.warn_of(fault, "the Apple GPU", "MLX")
+    return fault is None
+
+
+def _run_probe(task: Task, arrays: Sequence[np.ndarray], columns: slice) -> list[np.ndarray]:
+    try:
+        outputs = on_metal(task, [_from_numpy(each)[:, columns] for each in arrays])
+        mx.eval(*outputs)  # only now is the kernel compiled
+    except RuntimeError as error:
+        raise KernelError(str(error)) from error
+    return list(map(_to_numpy, outputs))
