@@ -194,7 +194,8 @@ def _function_attributes(module: nn.Module) -> list[str]:
     return [
         name
         for name, value in vars(module).items()
-        if isinstance(value, SwappedFunction) or recognise.is_activation_function(value)
+        if name != "forward"
+        and (isinstance(value, SwappedFunction) or recognise.is_activation_function(value))
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
@@ -51,8 +52,12 @@ def current_swap(holder: Any) -> Swap | None:
     swap: Swap | None = holder._nonlin_swap
     if swap is not None:
         for name, then in swap["attributes"].items():
-            now = getattr(holder, name, None)
-            if now is not then and not (type(now) is type(then) and now == then):
+            now: Any = getattr(holder, name, None)
+            if type(now) is not type(then):
+                return None
+            if isinstance(then, partial):  # Dynamo cannot compare these whole
+                now, then = ((each.func, each.args, each.keywords) for each in (now, then))
+            if now != then:
                 return None
     return swap
 

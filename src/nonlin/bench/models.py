@@ -1,0 +1,111 @@
+"""What `patch` does for a whole model's training step: options, results and their table."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from nonlin import reports
+from nonlin.dtypes import FLOAT32, DType
+from nonlin.extras import require
+
+_STEPS = 5
+
+
+def add_model_arguments(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--batch", type=int, help="default: 16 images, or 1024 tokens in all")
+    group.add_argument("--length", type=int, help="tokens in a sequence, or an image's side")
+    group.add_argument("--lora", action="store_true", help="train rank-8 adapters (needs peft)")
+    group.add_argument("--checkpointing", action="store_true", help="checkpoint every layer")
+    group.add_argument("--compile", action="store_true", help="compare under torch.compile")
+    group.add_argument(
+        "--steps",
+        type=int,
+        default=_STEPS,
+        help=f"timed rounds (default: {_STEPS}); 0 measures memory only",
+    )
+
+
+def run_model(args: argparse.Namespace) -> dict[str, Any]:
+    dtypes = args.dtype or [FLOAT32]
+    if len(dtypes) > 1:
+        raise ValueError("--model takes one --dtype")
+    return measure_model(
+        args.model,
+        dtype=dtypes[0],
+        device=args.device,
+        batch=args.batch,
+        length=args.length,
+        lora=args.lora,
+        checkpointing=args.checkpointing,
+        compiled=args.compile,
+        steps=args.steps,
+    )
+
+
+def measure_model(
+    name: str,
+    *,
+    dtype: DType = FLOAT32,
+    device: str = "cpu",
+    batch: int | None = None,
+    length: int | None = None,
+    lora: bool = False,
+    checkpointing: bool = False,
+    compiled: bool = False,
+    steps: int = _STEPS,
+) -> dict[str, Any]:
+    """A row each for the stock model, the patched one and, unless compiled, recomputation."""
+    for option, value, least in (("batch", batch, 1), ("length", length, 1), ("steps", steps, 0)):
+        if value is not None and value < least:
+            raise ValueError(f"{option} must be at least {least}, not {value}")
+    torch = require("torch", extra="models")
+    require("transformers", extra="models")
+    from nonlin.bench import model_loading, model_steps
+
+    model = model_loading.load(name, dtype, device)
+    inputs = model_loading.example_inputs(name, model, batch, length)
+    model = model_loading.for_training(model, lora=lora, checkpointing=checkpointing)
+    return {
+        "model": name,
+        "dtype": dtype.name,
+        "shape": list(next(iter(inputs.values())).shape),
+        "lora": lora,
+        "checkpointing": checkpointing,
+        "compiled": compiled,
+        "steps": steps,
+        "threads": torch.get_num_threads(),
+        "machine": reports.machine(device, ["torch", "transformers", *["peft"] * lora]),
+        "rows": model_steps.compare(model, inputs, compiled=compiled, rounds=steps),
+    }
+
+
+def format_model(result: dict[str, Any]) -> str:
+    stock, is_timed = result["rows"][0], result["steps"] > 0
+    header = ["", "swapped", "held MiB", "with the loss", "loss", "gradient difference"]
+    header += ["step ms (min to max)", "vs stock (min to max)"] * is_timed
+    rows = []
+    for row in result["rows"]:
+        cells = [row["name"], row["swapped"]]
+        for key in ("held_bytes", "held_with_loss_bytes"):
+            change = "" if row is stock else f" ({row[key] / stock[key] - 1:+.1%})"
+            cells.append(f"{row[key] / 2**20:.1f}{change}")
+        cells += [f"{row['loss']:.7g}", f"{row['gradient_difference']:.1e}"]
+        if is_timed:
+            times = (1000 * row["seconds"][key] for key in ("median", "min", "max"))
+            changes = (row["time_ratio"][key] - 1 for key in ("median", "min", "max"))
+            cells.append("{:.1f} ({:.1f} to {:.1f})".format(*times))
+            cells.append("{:+.1%} ({:+.1%} to {:+.1%})".format(*changes))
+        rows.append(cells)
+    setting = [result["model"], result["dtype"], " x ".join(map(str, result["shape"]))]
+    setting += [option for option in ("lora", "checkpointing", "compiled") if result[option]]
+    setting.append(f"{result['threads']} threads")
+    notes = (
+        "Held: what the forward pass allocated and backward still needs. The loss: cross-entropy."
+    )
+    if is_timed:
+        notes += (
+            f"\nStep: forward and backward, the median of {result['steps']} interleaved rounds."
+        )
+    parts = [reports.describe(result["machine"]), ", ".join(setting), reports.table(header, rows)]
+    return "\n\n".join([*parts, notes])

@@ -1,0 +1,85 @@
+"""The model benchmark measures what it says, on tiny models."""
+
+import argparse
+import json
+
+import pytest
+import torch
+from support.models import HIDDEN, language_model
+from support.tools import need_module
+
+from nonlin.bench.model_steps import held_after
+from nonlin.bench.models import add_model_arguments, format_model, measure_model, run_model
+from nonlin.dtypes import BFLOAT16, FLOAT32
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("llama")
+    language_model("llama").save_pretrained(path)
+    return str(path)
+
+
+def run(name, options, dtype=None):
+    parser = argparse.ArgumentParser()
+    add_model_arguments(parser)
+    given = argparse.Namespace(model=name, dtype=dtype, device="cpu")
+    return run_model(parser.parse_args(options.split(), given))
+
+
+def sizes(result):
+    return [row["held_bytes"] for row in result["rows"]]
+
+
+def test_only_what_stays_allocated_is_counted():
+    assert held_after(lambda: torch.ones(5000).exp()[:1000].clone())[1] == 4000
+
+
+def test_a_folder_gives_a_row_for_each_way(folder):
+    result = json.loads(json.dumps(run(folder, "--batch 3 --length 8 --steps 2")))
+    stock, patched, recomputed = sizes(result)
+    assert result["rows"][0]["held_with_loss_bytes"] - stock >= 3 * 8 * 50 * 4
+    assert stock - patched == patched - recomputed == 2 * 3 * 8 * HIDDEN * 4
+    assert [row["swapped"] for row in result["rows"]] == [0, 4, 4]
+    for row in result["rows"]:
+        assert row["gradient_difference"] < 1e-5
+        assert 0 < row["seconds"]["min"] <= row["seconds"]["median"] <= row["seconds"]["max"]
+    text = format_model(result)
+    assert "3 x 8" in text and "step ms" in text and f"{patched / stock - 1:+.1%}" in text
+
+
+def test_checkpointing_with_lora_leaves_nothing_to_gain(folder):
+    need_module("peft")
+    result = run(folder, "--length 8 --batch 2 --lora --checkpointing --steps 0", [BFLOAT16])
+    assert len(set(sizes(result))) == 1
+    assert "lora, checkpointing" in format_model(result) and "step ms" not in format_model(result)
+
+
+@pytest.mark.parametrize(
+    ("name", "patched", "recomputed"),
+    [("mobilenet_v2", 0.25, 0.25), ("pp_lcnet", 0, 0.3), ("resnet50", 0, 0)],
+)
+def test_image_models_meet_their_memory_targets(name, patched, recomputed):
+    need_module("transformers")
+    stock, *ours = sizes(measure_model(name, batch=2, length=64, steps=0))
+    assert ours[0] <= (1 - patched) * stock and ours[1] <= (1 - recomputed) * stock
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "message"),
+    [
+        ("--batch 0", None, "batch must be at least 1"),
+        ("--steps -1", None, "steps must be at least 0"),
+        ("--length 99999", None, "at most 2048 tokens"),
+        ("", [FLOAT32, BFLOAT16], "one --dtype"),
+    ],
+)
+def test_bad_options(folder, options, dtype, message):
+    with pytest.raises(ValueError, match=message):
+        run(folder, options, dtype)
+
+
+def test_a_folder_with_no_model(tmp_path):
+    need_module("transformers")
+    with pytest.raises(ValueError, match=r"cannot load .* mobilenet_v2"):
+        measure_model(str(tmp_path))
