@@ -1,0 +1,91 @@
+"""The primitive that evaluates a task on arrays of one shape, and its rule for each transform.
+
+A tangent is itself such a task, linear in its last array. An elementwise linear map is its own
+transpose, so reverse mode runs the same fused backward kernels, to any order.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from nonlin.dtypes import FLOATS
+from nonlin.frontends.jax import lowering
+from nonlin.frontends.task import Task
+
+evaluate_p = Primitive("nonlin")
+evaluate_p.multiple_results = True
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(task: Task, *arrays: Any) -> Any:
+    return evaluate_p.bind(*arrays, task=task)
+
+
+def _eager(*arrays: Any, task: Task) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(task, *arrays)
+
+
+def _abstract(*avals: Any, task: Task) -> list[Any]:
+    # The type of their sum says how the result is sharded, in every mode that JAX has.
+    def total(*arrays: Any) -> Any:
+        return reduce(operator.add, [each.astype(jnp.float32) for each in arrays])
+
+    model = avals[0] if len(avals) == 1 else jax.make_jaxpr(total)(*avals).out_avals[0]
+    return [
+        model.update(dtype=jnp.dtype(each.name), weak_type=False) for each in task.output_dtypes
+    ]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task) -> tuple[Any, Any]:
+    def tangent_of(output: int) -> Any:
+        formula, dtypes = task.formula.only((output,)), [task.output_dtypes[output]]
+        terms = [
+            evaluate_p.bind(*primals, tangent, task=task.derive(formula.vjp((index,)), dtypes))[0]
+            for index, tangent in enumerate(tangents)
+            if not isinstance(tangent, ad.Zero)
+        ]
+        return reduce(operator.add, terms)
+
+    outputs = evaluate_p.bind(*primals, task=task)
+    return outputs, [tangent_of(output) for output in range(len(outputs))]
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, task: Task) -> list[Any]:
+    *fixed, linear = arrays
+    if any(map(ad.is_undefined_primal, fixed)) or not task.formula.is_linear_in_last:
+        raise NotImplementedError(f"{task.formula.name} is not linear, so it has no transpose")
+    if isinstance(cotangents[0], ad.Zero):
+        return [None] * len(arrays)
+    task = task.derive(task.formula, [FLOATS[linear.aval.dtype.name]])
+    return [*[None] * len(fixed), *evaluate_p.bind(*fixed, cotangents[0], task=task)]
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, task: Task) -> tuple[Any, Any]:
+    # The first batch axis stays where it is, so the usual case moves nothing.
+    axis = next(each for each in axes if each is not None)
+    aligned = [
+        jnp.expand_dims(array, axis) if own is None else jnp.moveaxis(array, own, axis)
+        for array, own in zip(arrays, axes, strict=True)
+    ]
+    outputs = evaluate_p.bind(*jnp.broadcast_arrays(*aligned), task=task)
+    return outputs, [axis] * len(outputs)
+
+
+evaluate_p.def_impl(_eager)
+evaluate_p.def_abstract_eval(_abstract)
+ad.primitive_jvps[evaluate_p] = _jvp
+ad.primitive_transposes[evaluate_p] = _transpose
+batching.primitive_batchers[evaluate_p] = _batch
+mlir.register_lowering(evaluate_p, lowering.as_replay)
+mlir.register_lowering(evaluate_p, lowering.on_cpu, platform="cpu")
+if lowering.needs_devices is not None:
+    lowering.needs_devices.add(evaluate_p)

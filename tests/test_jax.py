@@ -1,0 +1,164 @@
+"""JAX arrays and transforms."""
+
+import numpy as np
+import pytest
+import torch
+from support.arrays import assert_same_bits, every_variant, sample
+from support.citizens import own
+from support.tools import need_module, run_python
+
+import nonlin
+
+jax = need_module("jax")
+jnp = jax.numpy
+
+PAIRS = {
+    "masked": (lambda x: nonlin.leaky_relu(x, 0.2), lambda x: jnp.where(x > 0, x, 0.2 * x)),
+    "smooth": (nonlin.gelu, lambda x: jax.nn.gelu(x, approximate=False)),
+    "gated": (lambda x: nonlin.swiglu(x, x[..., :1]), lambda x: jax.nn.silu(x) * x[..., :1]),
+    "packed": (nonlin.glu, jax.nn.glu),
+    "learned": (
+        lambda x: own(x, x.mean()),
+        lambda x: x.mean() * jnp.tanh(x) * jnp.where(x > 0, x, 0.5),
+    ),
+}
+
+
+def total(f):
+    return lambda x: (f(x) ** 2).sum()
+
+
+def summed(f):
+    return lambda x: f(x).sum()
+
+
+def scanned(f):
+    return lambda x: jax.lax.scan(lambda carry, row: (carry + f(row * carry).sum(), carry), 1.0, x)[
+        0
+    ]
+
+
+TRANSFORMS = {
+    "grad": lambda f: jax.grad(total(f)),
+    "third": lambda f: jax.grad(summed(jax.grad(summed(jax.grad(summed(f)))))),
+    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (jnp.cos(x),))[1],
+    "vmap": lambda f: jax.vmap(f, 1, 1),
+    "grad_vmap": lambda f: jax.grad(total(jax.vmap(f))),
+    "hessian": lambda f: jax.hessian(total(f)),
+    "jacrev_jacfwd": lambda f: jax.jacrev(jax.jacfwd(f)),
+    "scan": lambda f: jax.grad(scanned(f)),
+    "checkpoint": lambda f: jax.grad(total(jax.checkpoint(f))),
+}
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The path of a GPU, or of a jaxlib that we do not know."""
+    monkeypatch.setattr("nonlin.backends.cpu.xla.KNOWN_VERSIONS", ())
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=list(TRANSFORMS))
+def test_transform(transform):
+    def of(side):
+        return jax.jit(
+            transform(lambda x: jnp.concatenate([p[side](x) for p in PAIRS.values()], -1))
+        )
+
+    with jax.enable_x64():
+        x = jnp.asarray(sample((2, 4), "float64") / 4)
+        np.testing.assert_allclose(of(0)(x), of(1)(x), rtol=1e-10, atol=1e-12)
+
+
+def test_the_kernel_is_called_directly():
+    text = jax.jit(jax.value_and_grad(total(nonlin.mish))).lower(jnp.ones(99)).compile().as_text()
+    assert text.count('custom_call_target="nonlin"') == 2
+    assert "callback" not in text and " copy(" not in text
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (300, 701)])
+def test_sizes(shape):
+    x = sample(shape)
+    with jax.disable_jit():
+        assert_same_bits(nonlin.silu(jnp.asarray(x)), nonlin.silu(x))
+
+
+def test_dtypes_follow_jax():
+    half = jnp.ones(3, jnp.bfloat16)
+    assert nonlin.tanh(jnp.arange(3)).dtype == jnp.exp(jnp.arange(3)).dtype
+    assert (
+        nonlin.swiglu(half, jnp.asarray(2.0)).dtype == nonlin.swiglu(half, 2.0).dtype == half.dtype
+    )
+    assert nonlin.swiglu(half, jnp.ones(3, jnp.float16)).dtype == jnp.float32
+    codes = np.arange(256).astype(np.int8)
+    assert_same_bits(
+        nonlin.elu.quantized(jnp.asarray(codes), 0.1, 0), nonlin.elu.quantized(codes, 0.1, 0)
+    )
+
+
+def test_mistakes():
+    x = jnp.ones(3)
+    for call, message in [
+        (lambda: nonlin.relu(x, True), "immutable"),
+        (lambda: nonlin.relu(x, out=x), "immutable"),
+        (lambda: nonlin.relu(x * 1j), "complex"),
+        (lambda: nonlin.swiglu(x, torch.ones(3)), "both jax and torch"),
+        (lambda: nonlin.activation(lambda x: jnp.exp(x))(x), "nonlin.ops"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+    with pytest.raises(NotImplementedError, match="not linear"):
+        jax.linear_transpose(nonlin.relu, x)(x)
+
+
+@every_variant
+def test_the_replay_agrees_with_the_kernel(variant, replayed):
+    arrays = [sample(64, seed=seed, specials=not seed) for seed in range(2 - variant.is_halved)]
+    arrays = arrays[: variant.arity]
+
+    def both(*arrays):
+        y, pull_back = jax.vjp(variant, *arrays)
+        return y, pull_back(jnp.ones_like(y))[0]
+
+    lowered = jax.jit(both).lower(*arrays)
+    assert "custom_call @nonlin" not in lowered.as_text()
+    gradient = variant.backward(1, *arrays)
+    expected = variant(*arrays), gradient[0] if len(arrays) > 1 else gradient
+    for result, wanted in zip(lowered.compile()(*arrays), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=2e-6)
+
+
+def test_an_export_holds_no_address():
+    exported = jax.export.export(jax.jit(nonlin.sigmoid))(jnp.zeros(2))
+    assert "custom_call @nonlin" not in exported.mlir_module()
+    assert exported.call(jnp.zeros(2)).tolist() == [0.5, 0.5]
+
+
+def test_a_sharded_array_stays_sharded():
+    run_python(
+        """
+        import jax, numpy as np, nonlin
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+
+        values = np.random.default_rng(0).normal(size=(6, 100)).astype("f4")
+        for kind in (AxisType.Auto, AxisType.Explicit):
+            mesh = jax.make_mesh((2,), ("rows",), (kind,))
+            x = jax.device_put(values, NamedSharding(mesh, P("rows")))
+            by_hand = jax.shard_map(nonlin.gelu, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+            for f, expected in [
+                (nonlin.gelu, nonlin.gelu(values)),
+                (by_hand, nonlin.gelu(values)),
+                (lambda x: jax.vjp(by_hand, x)[1](x)[0], nonlin.gelu.backward(values, values)),
+                (lambda x: nonlin.swiglu(x, 2.0), nonlin.swiglu(values, 2.0)),
+                (lambda x: jax.vjp(nonlin.gelu, x)[1](x)[0], nonlin.gelu.backward(values, values)),
+            ]:
+                text = jax.jit(f).lower(x).compile().as_text()
+                assert '"nonlin"' in text and "all-gather" not in text and "all-reduce" not in text
+                for y in (f(x), jax.jit(f)(x)):
+                    assert y.sharding.is_equivalent_to(x.sharding, 2), y.sharding
+                    assert (np.asarray(y) == expected).all()
+        """,
+        env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
+    )
