@@ -1,0 +1,139 @@
+"""Rows that are not a built-in on random floats."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nonlin import ops
+from nonlin.bench import peers, timing
+from nonlin.bench.rows import Row, compare, saved_bytes
+from nonlin.bench.timing import Call
+from nonlin.bench.workload import Workload
+from nonlin.catalog import VARIANTS
+from nonlin.core import activation
+from nonlin.definitions import activations
+from nonlin.dtypes import FLOAT32
+from nonlin.extras import require
+
+_SIZE = 1 << 20
+
+_STARTUP = """
+import json, time, numpy
+x, clock = numpy.ones(64, "float32"), [time.perf_counter()]
+import nonlin
+clock.append(time.perf_counter())
+nonlin.sigmoid(x)
+clock.append(time.perf_counter())
+nonlin.gelu(x)
+clock.append(time.perf_counter())
+own = nonlin.activation(lambda x: x * nonlin.ops.tanh(x * x + 0.5) - x)
+own(x), own.backward(x, x)
+clock.append(time.perf_counter())
+print(json.dumps(numpy.diff(clock).tolist()))
+"""
+
+
+def _label(name: str, dtype: str, size: int, direction: str) -> Row:
+    return {
+        "activation": name,
+        "dtype": dtype,
+        "size": size,
+        "direction": direction,
+        "layout": "contiguous",
+    }
+
+
+def startup(rounds: int) -> list[Row]:
+    """Each in a new process that has already imported NumPy."""
+    command = [sys.executable, "-c", _STARTUP]
+    runs = [json.loads(subprocess.check_output(command)) for _ in range(rounds)]
+    steps = ("import nonlin", "first kernel", "next kernel", "own definition")
+    return [
+        {
+            **_label(step, "float32", 64, "both" if step == steps[-1] else "forward"),
+            "seconds": {"nonlin": timing.summarise([run[index] for run in runs])},
+            "speedup": {},
+            "fastest_peer": None,
+            "disagree": [],
+        }
+        for index, step in enumerate(steps)
+    ]
+
+
+def own(rounds: int) -> list[Row]:
+    """A formula of five operations that no library has a kernel for."""
+    torch = require("torch", extra="torch")
+
+    def formula(library: Any) -> Callable[[Any], Any]:
+        return lambda x: x * library.tanh(x * x + 0.5) - x
+
+    work = Workload(VARIANTS["tanh"], FLOAT32, _SIZE, backward=True)
+    rivals = {
+        "torch": peers.with_autograd(work, formula(torch)),
+        "compile": peers.with_autograd(work, torch.compile(formula(torch))),
+    }
+    ours = peers.with_autograd(work, activation(formula(ops)))
+    return [
+        compare(_label("x*tanh(x*x+0.5)-x", "float32", _SIZE, "both"), ours, rivals, {}, rounds)
+    ]
+
+
+def quantized(rounds: int) -> list[Row]:
+    torch = require("torch", extra="torch")
+    with warnings.catch_warnings(action="ignore"):  # PyTorch means to remove these tensors
+        x = torch.quantize_per_tensor(2 * torch.randn(_SIZE), 0.05, 128, torch.quint8)
+
+    def row(name: str) -> Row:
+        ours, theirs = activations[name], VARIANTS[name].in_torch()
+        label = _label(name, "quint8", _SIZE, "forward")
+        return compare(label, lambda: ours(x), {"torch": lambda: theirs(x)}, {}, rounds)
+
+    return [row("sigmoid"), row("hardsigmoid")]
+
+
+def billion(rounds: int) -> list[Row]:
+    """hardshrink(x, 0.3) on 10^9 elements of 0.3. It needs 13 GB."""
+    torch = require("torch", extra="torch")
+    x = torch.full((1000, 1000, 1000), 0.3)
+
+    def step(hardshrink: Callable[..., Any], backward: bool) -> Call:
+        def call() -> Any:
+            leaf = x.detach().requires_grad_(backward)
+            y = hardshrink(leaf, 0.3)
+            if backward:
+                y.sum().backward()
+            return (leaf.grad if backward else y)[-1].clone()
+
+        return call
+
+    rows = []
+    for backward in (False, True):
+        ours = step(activations["hardshrink"], backward)
+        theirs = step(torch.nn.functional.hardshrink, backward)
+        label = _label("hardshrink", "float32", x.numel(), "both" if backward else "forward")
+        rows.append(compare(label, ours, {"torch": theirs}, {}, min(rounds, 3)))
+    rows[-1]["saved_bytes"] = {"nonlin": saved_bytes(ours), "torch": saved_bytes(theirs)}
+    if sys.platform == "linux":
+        rows[-1]["peak_bytes"] = {"nonlin": _peak_growth(ours), "torch": _peak_growth(theirs)}
+    return rows
+
+
+def _peak_growth(call: Call) -> int:
+    """How far the resident memory rises during the call."""
+
+    def peak() -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # lowers the peak to the present size
+    before = peak()
+    call()
+    return peak() - before
+
+
+CASES = {each.__name__: each for each in (startup, own, quantized, billion)}

@@ -1,0 +1,81 @@
+"""Each activation as a user of NumPy and SciPy, or of JAX, would write it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Functions = dict[str, Callable[..., Any]]
+
+
+def in_numpy() -> Functions:
+    functions = _written_out(np)
+    try:
+        special = importlib.import_module("scipy.special")
+    except ImportError:
+        return _with_products(functions)
+    functions.update(
+        sigmoid=special.expit, logsigmoid=special.log_expit, gelu=lambda x: x * special.ndtr(x)
+    )
+    return _with_products(functions)
+
+
+def in_jax(jax: Any) -> Functions:
+    nn = jax.nn
+    functions = _written_out(jax.numpy)
+    same = ("relu", "relu6", "leaky_relu", "sigmoid", "silu", "mish", "softplus", "elu", "celu")
+    functions.update({name: getattr(nn, name) for name in (*same, "selu", "glu")})
+    functions.update(
+        hardtanh=nn.hard_tanh,
+        hardsigmoid=nn.hard_sigmoid,
+        hardswish=nn.hard_swish,
+        logsigmoid=nn.log_sigmoid,
+        softsign=nn.soft_sign,
+        gelu=lambda x: nn.gelu(x, approximate=False),
+        gelu_tanh=nn.gelu,
+    )
+    return _with_products(functions)
+
+
+def _written_out(m: Any) -> Functions:
+    def elu(x: Any, alpha: float = 1) -> Any:
+        return m.where(x > 0, x, alpha * m.expm1(x))
+
+    return {
+        "relu": lambda x: m.maximum(x, 0),
+        "relu6": lambda x: m.clip(x, 0, 6),
+        "hardtanh": lambda x: m.clip(x, -1, 1),
+        "leaky_relu": lambda x: m.maximum(x, 0.01 * x),
+        "prelu": lambda x: m.maximum(x, 0.25 * x),
+        "threshold": lambda x: m.where(x > 0.5, x, -2),
+        "hardshrink": lambda x: x * (abs(x) > 0.5),
+        "softshrink": lambda x: x - m.clip(x, -0.5, 0.5),
+        "hardsigmoid": lambda x: m.clip(x + 3, 0, 6) / 6,
+        "hardswish": lambda x: x * m.clip(x + 3, 0, 6) / 6,
+        "squared_relu": lambda x: m.square(m.maximum(x, 0)),
+        "sigmoid": lambda x: 1 / (1 + m.exp(-x)),
+        "tanh": m.tanh,
+        "gelu_tanh": lambda x: x / 2 * (1 + m.tanh(0.7978845608 * (x + 0.044715 * x * x * x))),
+        "mish": lambda x: x * m.tanh(m.log1p(m.exp(x))),
+        "softplus": lambda x: m.log1p(m.exp(x)),
+        "logsigmoid": lambda x: -m.log1p(m.exp(-x)),
+        "elu": elu,
+        "celu": elu,
+        "selu": lambda x: 1.0507009874 * elu(x, 1.6732632424),
+        "softsign": lambda x: x / (1 + abs(x)),
+        "tanhshrink": lambda x: x - m.tanh(x),
+    }
+
+
+def _with_products(f: Functions) -> Functions:
+    f.setdefault("silu", lambda x: x * f["sigmoid"](x))
+    f.setdefault("quick_gelu", lambda x: x * f["sigmoid"](1.702 * x))
+    f.setdefault("glu", lambda x: x[: len(x) // 2] * f["sigmoid"](x[len(x) // 2 :]))
+    gates = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
+    for name, gate in gates.items():
+        if gate in f:
+            f[name] = lambda x, up, gate=gate: f[gate](x) * up
+    return f

@@ -1,0 +1,138 @@
+"""Measuring one row, and printing many."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nonlin import reports
+from nonlin.bench import peers, timing
+from nonlin.bench.timing import Call
+from nonlin.bench.workload import Workload
+
+Row = dict[str, Any]
+
+_COMPARED = 1 << 16  # elements
+
+
+def measure(work: Workload, library: str, peer_names: Sequence[str], rounds: int) -> Row:
+    ours = peers.ours(work, library)
+    if ours is None:
+        raise ValueError(f"{library} arrays have no layout {work.layout}; choose contiguous")
+    rivals = {name: call for name in peer_names if (call := peers.PEERS[name](work))}
+    others = peers.into_buffer(work, library)
+    if work.layout != "contiguous":
+        contiguous = peers.ours(dataclasses.replace(work, layout="contiguous"), library)
+        others.update({"nonlin contiguous": contiguous} if contiguous else {})
+    label = {
+        "activation": work.variant.name,
+        "dtype": work.dtype.name,
+        "size": work.size,
+        "direction": "both" if work.backward else "forward",
+        "layout": work.layout,
+    }
+    row = compare(label, ours, rivals, others, rounds, work.device)
+    if work.backward and library == "torch":
+        calls = {"nonlin": ours, **{name: rivals[name] for name in rivals.keys() & {"torch"}}}
+        row["saved_bytes"] = {name: saved_bytes(call) for name, call in calls.items()}
+    return row
+
+
+def compare(
+    label: Row,
+    ours: Call,
+    rivals: Mapping[str, Call],
+    others: Mapping[str, Call],
+    rounds: int,
+    device: str = "cpu",
+) -> Row:
+    """`rivals` must compute what `ours` does. `others` are timed beside them for scale."""
+    with np.errstate(all="ignore"):
+        expected = _head(ours())
+        disagree = [name for name, call in rivals.items() if not _agree(_head(call()), expected)]
+        times = timing.interleave({"nonlin": ours, **rivals, **others}, rounds, device)
+    speedups = {name: timing.ratio(times[name], times["nonlin"]) for name in rivals}
+    return {
+        **label,
+        "seconds": {name: timing.summarise(each) for name, each in times.items()},
+        "speedup": speedups,
+        "fastest_peer": min(speedups.keys() - disagree, key=speedups.__getitem__, default=None),
+        "disagree": disagree,
+    }
+
+
+def saved_bytes(call: Call) -> int:
+    """The memory behind the tensors that autograd saves during the call."""
+    sizes = {}
+
+    def pack(tensor: Any) -> Any:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with sys.modules["torch"].autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        call()
+    return sum(sizes.values())
+
+
+def _head(result: Any) -> np.ndarray:
+    result = result[: max(1, _COMPARED * len(result) // np.prod(result.shape))]
+    if hasattr(result, "is_quantized"):
+        result = (result.dequantize() if result.is_quantized else result).detach().cpu().double()
+    return np.asarray(result).astype(np.float64)
+
+
+def _agree(result: np.ndarray, expected: np.ndarray) -> bool:
+    """The same function, allowing for 16-bit steps and for other choices at a kink."""
+    return bool(np.isclose(result, expected, rtol=0.02, atol=0.02).mean() > 0.99)
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def _size(count: int) -> str:
+    return f"2^{count.bit_length() - 1}" if count > 64 and count.bit_count() == 1 else str(count)
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = {key: str(row[key]) for key in ("activation", "dtype", "size", "direction", "layout")}
+    cells["size"] = _size(row["size"])
+    for name, each in row["seconds"].items():
+        cells[name] = f"{_duration(each['median'])} ±{50 * each['spread']:.0f}%"
+        if name in row["speedup"]:
+            cells[name] += (
+                " DIFFERS" if name in row["disagree"] else f" {row['speedup'][name]:.2f}x"
+            )
+    if len(row["speedup"]) > 1:
+        cells["fastest peer"] = str(row["fastest_peer"])
+    for key in ("saved_bytes", "peak_bytes"):
+        if key in row:
+            cells[key.replace("_", " ")] = ", ".join(f"{k} {v}" for k, v in row[key].items())
+    return cells
+
+
+def format_rows(rows: Sequence[Row]) -> str:
+    cells = list(map(_cells, rows))
+    header = list(dict.fromkeys(name for row in cells for name in row))
+    if all(row["layout"] == "contiguous" for row in rows):
+        header.remove("layout")
+    lines = [reports.table(header, [[row.get(name, "") for name in header] for row in cells]), ""]
+    groups: dict[str, list[float]] = {}
+    for row, shown in zip(rows, cells, strict=True):
+        if row["fastest_peer"]:
+            title = " ".join(shown[key] for key in header[1 : header.index("nonlin")])
+            groups.setdefault(title, []).append(row["speedup"][row["fastest_peer"]])
+    lines += [
+        f"{title}: geometric mean {statistics.geometric_mean(ratios):.2f}x against the fastest "
+        f"peer, lowest {min(ratios):.2f}x"
+        for title, ratios in groups.items()
+        if len(ratios) > 1
+    ]
+    lines.append("Times are medians, ± half the interquartile range. Above 1x, nonlin is faster.")
+    return "\n".join(lines)

@@ -1,0 +1,84 @@
+"""Interleaved timing: every contender runs in every round, so that noise falls on all alike."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+Call = Callable[[], Any]
+
+_BATCH_SECONDS = 0.004
+
+
+def interleave(
+    calls: Mapping[str, Call], rounds: int, device: str = "cpu"
+) -> dict[str, list[float]]:
+    """Seconds per call, for each contender and round."""
+    # Freeing a large block tells glibc to keep smaller ones, as in any process that has worked on
+    # real data. Before that, a 4 MB output may or may not be mapped anew at every call.
+    np.empty(31 << 20, np.uint8)
+    clock = _host_seconds if device == "cpu" else _device_clock(device)
+    repeats = {}
+    for name, call in calls.items():
+        call()
+        repeats[name] = max(1, round(_BATCH_SECONDS / min(clock(call, 1), clock(call, 1))))
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    gc.disable()
+    try:
+        for index in range(rounds):
+            for name in list(calls)[:: -1 if index % 2 else 1]:
+                _wait_for_idle_threads()
+                if repeats[name] > 1:
+                    clock(calls[name], repeats[name] // 2)  # wakes its threads, refills the caches
+                times[name].append(clock(calls[name], repeats[name]))
+    finally:
+        gc.enable()
+    return times
+
+
+def summarise(seconds: list[float]) -> dict[str, float]:
+    """The median, and the distance between the quartiles as a share of it."""
+    low, median, high = np.percentile(seconds, [25, 50, 75]).tolist()
+    return {"median": median, "spread": (high - low) / median}
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def _host_seconds(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def _device_clock(device: str) -> Callable[[Call, int], float]:
+    backend = getattr(sys.modules["torch"], device)
+
+    def seconds(call: Call, repeats: int) -> float:
+        start, end = backend.Event(enable_timing=True), backend.Event(enable_timing=True)
+        backend.synchronize()
+        start.record()
+        for _ in range(repeats):
+            call()
+        end.record()
+        backend.synchronize()
+        return float(start.elapsed_time(end)) / 1000 / repeats
+
+    return seconds
+
+
+def _wait_for_idle_threads() -> None:
+    """One library's spinning threads would take a core from the next."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.004)
+        if time.process_time() - used < 0.001:
+            return
