@@ -3,39 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nonlin import ops
+from nonlin import definitions, ops
 from nonlin.backends.cpu.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation, activation
-from nonlin.definitions import activations
-from nonlin.definitions.gated import geglu, glu, reglu, swiglu
-from nonlin.definitions.piecewise import (
-    hardshrink,
-    hardsigmoid,
-    hardswish,
-    hardtanh,
-    leaky_relu,
-    prelu,
-    relu,
-    relu6,
-    softshrink,
-    squared_relu,
-    threshold,
-)
-from nonlin.definitions.smooth import (
-    celu,
-    elu,
-    gelu,
-    logsigmoid,
-    mish,
-    quick_gelu,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
-    softsign,
-    tanh,
-    tanhshrink,
-)
+from nonlin.definitions import *  # noqa: F403  (the built-ins, and `activations`)
 from nonlin.ir.definition import Scalar, Threshold
 
 if TYPE_CHECKING:
@@ -50,39 +21,11 @@ __all__ = [
     "Scalar",
     "Threshold",
     "activation",
-    "activations",
-    "celu",
-    "elu",
-    "geglu",
-    "gelu",
     "get_num_threads",
-    "glu",
-    "hardshrink",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "leaky_relu",
-    "logsigmoid",
-    "mish",
     "ops",
-    "prelu",
-    "quick_gelu",
-    "reglu",
-    "relu",
-    "relu6",
-    "selu",
     "set_num_threads",
-    "sigmoid",
-    "silu",
-    "softplus",
-    "softshrink",
-    "softsign",
-    "squared_relu",
-    "swiglu",
-    "tanh",
-    "tanhshrink",
-    "threshold",
 ]
+__all__ += definitions.__all__
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from nonlin import frontends
 from nonlin.dtypes import parse_dtype
+from nonlin.extras import require
 from nonlin.ir.definition import Definition
 from nonlin.ir.value import Value
 from nonlin.signatures import specialise
@@ -97,7 +98,8 @@ class Activation:
 
     def module(self, *, inplace: bool = False, **parameters: Any) -> torch.nn.Module:
         """A PyTorch module with these parameters. A `torch.nn.Parameter` among them is learned."""
-        from nonlin.nn import ActivationModule
+        require("torch", extra="torch")
+        from nonlin.frontends.torch.module import ActivationModule
 
         return ActivationModule(self, inplace=inplace, **parameters)
 

@@ -8,16 +8,21 @@ from typing import Any
 from nonlin import frontends
 from nonlin.ir.definition import Definition
 
+# Every name of ours starts with {me}, which no argument's name does.
 _METHODS = """
-def __call__({me}, {call}):
-    if out is None and inplace is False and {me}type({first}).__module__ == "torch" and {is_unary}:
-        {me}result = {me}frontends.torch.shortcut({me}._definition, {first}, {parameters})
-        if {me}result is not None:
-            return {me}result
-    return {me}._apply({inputs}, {parameters}, out, inplace)
+def make({me}type, {me}frontends, {me}defaults):
+    def __call__({me}, {call}):
+        if {is_unary} and out is None and inplace is False:
+            if {me}type({first}).__module__ == "torch":
+                {me}y = {me}frontends.torch.shortcut({me}._definition, {first}, {parameters})
+                if {me}y is not None:
+                    return {me}y
+        return {me}._apply({inputs}, {parameters}, out, inplace)
 
-def _sort({me}, {own}):
-    return {inputs}, {parameters}
+    def _sort({me}, {own}):
+        return {inputs}, {parameters}
+
+    return {{"__call__": __call__, "_sort": _sort}}
 """
 
 
@@ -46,10 +51,9 @@ def specialise(base: type, definition: Definition, positional_inplace: bool) -> 
         parameters=_tuple([each.name for each in definition.parameters]),
     )
     defaults = {each.name: each.default for each in call}
-    scope: dict[str, Any] = {"__name__": __name__}
-    scope.update({f"{me}type": type, f"{me}frontends": frontends, f"{me}defaults": defaults})
-    exec(source, scope)
-    methods = {name: scope[name] for name in ("__call__", "_sort")}
+    scope: dict[str, Any] = {}
+    exec(source, globals(), scope)
+    methods = scope["make"](type, frontends, defaults)
     for method in methods.values():
         method.__qualname__ = definition.name  # Python's own errors then name the activation
     methods["__call__"].__doc__ = definition.function.__doc__

@@ -94,9 +94,7 @@ def distance_and_unit(result: np.ndarray, truth: Truth, dtype: DType) -> tuple[A
     """|result - truth| and the spacing of the dtype at the truth."""
     nearest = truth.nearest
     if dtype is FLOAT64:
-        distance = np.where(
-            result == nearest, np.abs(truth.rest), np.abs(result - nearest - truth.rest)
-        )  # type: ignore[arg-type]
+        distance = np.abs(np.where(result == nearest, 0, result - nearest) - truth.rest)
     else:
         # An infinity counts as the power of two after the largest number.
         top = 2.0 ** (dtype.bias + 1)

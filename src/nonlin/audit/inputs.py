@@ -33,8 +33,8 @@ def inputs_for(dtype: DType, samples: int | None = None, *, exhaustive: bool = F
     if dtype.bits == 16 or (exhaustive and dtype is FLOAT32):
 
         def patterns(index: int) -> np.ndarray:
-            counted = np.arange(BLOCK, dtype=f"u{dtype.size}")
-            return (counted + counted.dtype.type(index * BLOCK)).view(TO_NUMPY[dtype])
+            counted = np.arange(index * BLOCK, (index + 1) * BLOCK, dtype=f"u{dtype.size}")
+            return counted.view(TO_NUMPY[dtype])
 
         return Inputs(f"all 2^{dtype.bits}", (1 << dtype.bits) // BLOCK, patterns)
 
@@ -63,4 +63,4 @@ def other_factor(x: np.ndarray) -> np.ndarray:
     """The second input of a gated product: of either sign, from 2^-6 to 2^6, fixed by x."""
     mixed = x.view(f"u{x.itemsize}").astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     spread = (mixed >> np.uint64(11)) * 2.0**-52 - 1
-    return np.copysign(2 ** (12 * np.abs(spread) - 6), spread).astype(x.dtype)
+    return np.asarray(np.copysign(2 ** (12 * np.abs(spread) - 6), spread), x.dtype)

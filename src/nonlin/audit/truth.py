@@ -17,7 +17,7 @@ class Truth(NamedTuple):
     """True values, as the nearest float64 and what that leaves."""
 
     nearest: np.ndarray
-    rest: np.ndarray | None = None
+    rest: np.ndarray | float = 0
 
 
 def true_values(formula: Formula, x: np.ndarray, dtype: DType, factor: Any = None) -> Truth:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nonlin.dtypes import DType
+
 Ints = tuple[int, ...]
 
 
@@ -29,6 +31,12 @@ class Loops(NamedTuple):
     shape: Ints
     strides: tuple[Ints, ...]
     sizes: Ints
+
+    @classmethod
+    def contiguous(cls, dtypes: Sequence[DType]) -> Loops:
+        """One loop, for a launch that is told its length later."""
+        sizes = tuple(dtype.size for dtype in dtypes)
+        return cls((1,), tuple((size,) for size in sizes), sizes)
 
     @property
     def elements(self) -> int:

@@ -16,10 +16,14 @@ _COMMANDS = {"bench": bench, "audit": audit, "source": source, "info": info}
 
 
 class _Parser(argparse.ArgumentParser):
+    def check_options(self, words: Sequence[str]) -> None:
+        """Or the value after a mistyped option would be blamed in its place."""
+        options = [each.option_strings[-1] for each in self._actions if each.option_strings]
+        for word in words:
+            if word.startswith("--") and word.partition("=")[0] not in options:
+                self.error(f"unrecognized option {word}; choose from {', '.join(options)}")
+
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized"):
-            options = [each.option_strings[-1] for each in self._actions if each.option_strings]
-            message += f"; choose from {', '.join(options)}"
         self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
 
 
@@ -31,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    args, unknown = parser.parse_known_args(argv)
-    command = commands.choices.get(args.command, parser)
-    if unknown:
-        command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = commands.choices.get(words[0] if words else "", parser)
+    command.check_options(words if command is not parser else words[:1])
+    args = parser.parse_args(words)
     if args.command is None:
         parser.error(f"give a command: {', '.join(_COMMANDS)}")
     try:

@@ -2,10 +2,11 @@
 
 from types import MappingProxyType
 
-from nonlin.definitions import gated, piecewise, smooth
+from nonlin.definitions import gated, piecewise, smooth  # noqa: F401  (they fill BUILTINS)
 from nonlin.definitions.registry import BUILTINS, seal
 
 seal()
 activations = MappingProxyType(dict(sorted(BUILTINS.items())))
+globals().update(activations)
 
-__all__ = ["activations", "gated", "piecewise", "smooth"]
+__all__ = ["activations", *activations]

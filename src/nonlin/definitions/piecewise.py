@@ -41,7 +41,7 @@ def _leak(x: Value, slope: Value) -> Value:
 
 @builtin(positional_inplace=True)
 def leaky_relu(x: Value, negative_slope: Scalar = 0.01) -> Value:
-    """x above 0, else negative_slope * x. Correctly rounded. The gradient at 0 is the slope."""
+    """x above 0, else negative_slope * x. Within 1 ULP. The gradient at 0 is the slope."""
     return _leak(x, negative_slope)
 
 
@@ -75,7 +75,7 @@ def hardshrink(x: Value, lambd: Threshold = 0.5) -> Value:
 
 @builtin(complaint=lambda lambd: f"lambd must not be negative: {lambd}" if lambd < 0 else None)
 def softshrink(x: Value, lambd: Threshold = 0.5) -> Value:
-    """x moved lambd toward 0, stopping there. Correctly rounded. The gradient is 0 at +-lambd."""
+    """x moved lambd toward 0, stopping there. Within 1 ULP. The gradient is 0 at +-lambd."""
     return ops.where(abs(x) <= lambd, 0, x - ops.where(x > 0, lambd, -lambd))
 
 

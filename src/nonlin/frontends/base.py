@@ -42,6 +42,10 @@ class Frontend(ABC):
     def look_up(self, table: np.ndarray, codes: Any, out: Any) -> Any:
         """`table[byte]` for the byte of each int8 or uint8 code, into `out` if that is given."""
 
+    def split(self, packed: Any, axis: int) -> Sequence[Any]:
+        """Two halves whose gradients the library joins: adding padded ones would lose a -0."""
+        return halves(packed, axis)
+
     def is_weak(self, array: Any) -> bool:
         """Whether the library lets other operands decide the dtype."""
         return False
@@ -55,7 +59,7 @@ class Frontend(ABC):
         raise NotImplementedError
 
     def evaluate_packed(self, task: Task, packed: Any, axis: int, others: Sequence[Any]) -> Any:
-        arrays = [*halves(packed, axis), *others]
+        arrays = [*self.split(packed, axis), *others]
         return self.evaluate(task, arrays, shape_of(task.formula.name, arrays))[0]
 
     def packed_gradient(self, task: Task, arrays: Sequence[Any], packed: Any, axis: int) -> Any:

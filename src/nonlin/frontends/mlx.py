@@ -36,6 +36,9 @@ class MlxFrontend(Frontend):
     def concatenate(self, arrays: Sequence[mx.array], axis: int) -> mx.array:
         return mx.concatenate(list(arrays), axis)
 
+    def split(self, packed: mx.array, axis: int) -> Sequence[mx.array]:
+        return list(mx.split(packed, 2, axis))
+
     def look_up(self, table: np.ndarray, codes: mx.array, out: None) -> mx.array:
         return mx.array(table)[codes.view(mx.uint8)]
 

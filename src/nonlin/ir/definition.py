@@ -209,7 +209,13 @@ class Definition:
             return dict(zip([*names, *literals], [*values, *choices], strict=True))
 
         def meaning(*values: Value) -> Operand:
-            return self._results(self.function(**by_name(values)), 1, "return one value")[0]
+            try:
+                return self._results(self.function(**by_name(values)), 1, "return one value")[0]
+            except TypeError as error:
+                # Other libraries refuse a traced value in words of their own.
+                if "nonlin.ops" not in "".join([str(error), *getattr(error, "__notes__", ())]):
+                    error.add_note(f"Inside {self.name}, use arithmetic and nonlin.ops only.")
+                raise
 
         def partials(*values: Value) -> Sequence[Operand]:
             demand = "have a derivative that returns one value per array input"

@@ -34,6 +34,8 @@ class Formula:
         self.arity = arity
         self.outputs = tuple(outputs)
         self.scalar_names = scalar_names
+        # Whether it is one output: a slope times its last input.
+        self.is_linear_in_last = False
         # Front ends keep the launches that they prepared for recent layouts here.
         self.recent: dict[Any, Any] = {}
         self._derived: dict[tuple[Any, ...], Any] = {}
@@ -69,21 +71,13 @@ class Formula:
     ) -> list[Any]:
         """Evaluate with a library's own operations, on arrays already of the compute type.
 
-        Broadcast the outputs for which `fills_shape` is false.
+        An output that ignores some input may come back smaller than the others.
         """
         outputs, host, leaves = self._replayable
         known = host.constants(library, scalars, dtype)
         for leaf in leaves:
             known[leaf] = arrays[leaf.attr] != 0 if leaf.op == "flag" else arrays[leaf.attr]
         return interpret(outputs, library, known, dtype)
-
-    @cached_property
-    def fills_shape(self) -> list[bool]:
-        """For each output, whether it reads every input."""
-        return [
-            sum(each.op in ("input", "flag") for each in ordered([output])) == self.arity
-            for output in self._replayable[0]
-        ]
 
     @cached_property
     def is_transcendental(self) -> bool:
@@ -117,7 +111,9 @@ class Formula:
     def _vjp(self, wanted: tuple[int, ...]) -> Formula:
         incoming = inputs(len(self.outputs), self.arity)
         gradients = [_dot(self.slopes(index), incoming) for index in wanted]
-        return self._like("backward", self.arity + len(incoming), gradients)
+        backward = self._like("backward", self.arity + len(incoming), gradients)
+        backward.is_linear_in_last = len(incoming) == len(wanted) == 1
+        return backward
 
     def _jvp(self, wanted: tuple[int, ...]) -> Formula:
         incoming = inputs(len(wanted), self.arity)

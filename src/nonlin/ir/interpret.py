@@ -32,6 +32,12 @@ _OPERATORS: Library = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "iadd": operator.add,
+    "isub": operator.sub,
+    "iand": operator.and_,
+    "ior": operator.or_,
 }
 
 _HOST: Library = {

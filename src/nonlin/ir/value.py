@@ -44,7 +44,7 @@ class Value:
         self.node = node
 
     def __repr__(self) -> str:
-        return f"<traced {self.node.kind.value} value>"
+        return "<a traced value, for nonlin.ops>"
 
     def __add__(self, other: Operand) -> Value:
         return apply("add", self, other)
@@ -136,8 +136,6 @@ class Value:
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"a traced value is not an array; {_advice()}")
-
-    __jax_array__ = __array__
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         # `np.float64(2) * x` arrives here, as does `np.exp(x)`.

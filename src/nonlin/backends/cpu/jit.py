@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import llvmlite.binding as llvm
 
 from nonlin.backends.cpu.target import Target
@@ -9,14 +11,19 @@ from nonlin.locks import fork_safe_lock
 
 compile_lock = fork_safe_lock()
 
+# An engine must be closed before its context, an order that the garbage collector does not keep.
+# Nor may a collection wait for LLVM's lock. So dead code is queued, and freed by the next compile.
+_retired: list[tuple[llvm.ExecutionEngine, llvm.ContextRef]] = []
 
-def parse(text: str, machine: llvm.TargetMachine, *, optimise: bool) -> llvm.ModuleRef:
-    # A context of its own, or the module's constants would stay for the life of the process.
-    module = llvm.parse_assembly(text, llvm.create_context())
+
+def parse(
+    text: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None
+) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(text, context)
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()
-    if optimise:
+    if " = alloca " in text:  # loops are emitted in their final form; the runtime has variables
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
@@ -25,16 +32,16 @@ def parse(text: str, machine: llvm.TargetMachine, *, optimise: bool) -> llvm.Mod
 
 
 class Code:
-    """Machine code, which is freed with this object."""
+    """Machine code, which lives as long as this object. `addresses` are those of `functions`."""
 
-    def __init__(self, text: str, target: Target, *, optimise: bool = False) -> None:
+    def __init__(self, text: str, target: Target, *functions: str) -> None:
         with compile_lock:
-            machine = target.machine()
-            module = parse(text, machine, optimise=optimise)
-            self._engine = llvm.create_mcjit_compiler(module, machine)
-            self._engine.finalize_object()
-
-    def address(self, name: str) -> int:
-        with compile_lock:
-            address: int = self._engine.get_function_address(name)
-        return address
+            while _retired:
+                for resource in _retired.pop():
+                    resource.close()
+            # In the global context, a module's constants would stay for the life of the process.
+            machine, context = target.machine(), llvm.create_context()
+            engine = llvm.create_mcjit_compiler(parse(text, machine, context), machine)
+            weakref.finalize(self, _retired.append, (engine, context))
+            engine.finalize_object()
+            self.addresses: list[int] = [engine.get_function_address(name) for name in functions]

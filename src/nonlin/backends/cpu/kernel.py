@@ -18,11 +18,11 @@ from nonlin.ir.lower import Program
 class Job:
     """A launch that lacks only its addresses. It keeps its machine code alive."""
 
-    __slots__ = ("_code", "launch", "words")
+    __slots__ = ("code", "launch", "words")
 
     def __init__(self, code: Code, grain: int, inputs: int, loops: Loops, arguments: bytes) -> None:
-        self._code = code
-        self.words = pack_job(code.address("loop"), grain, inputs, loops, arguments)
+        self.code = code
+        self.words = pack_job(code.addresses[0], grain, inputs, loops, arguments)
         self.launch = runtime().launch
 
     def run(self, team: int, elements: int, addresses: Sequence[int]) -> None:
@@ -36,7 +36,7 @@ def prepare(program: Program, loops: Loops, scalars: Sequence[float]) -> Job:
     arguments = b"".join(map(program.compute.encode, program.uniforms(scalars)))
     with compile_lock:
         if "cpu" not in program.compiled:
-            program.compiled["cpu"] = Code(emit_loop(program, host()), host())
+            program.compiled["cpu"] = Code(emit_loop(program, host()), host(), "loop")
     grain = 16 if len(program.nodes) < 20 else 8
     return Job(program.compiled["cpu"], grain, len(program.input_dtypes), loops, arguments)
 
@@ -47,4 +47,4 @@ def prepare_lookup(table: bytes, loops: Loops) -> Job:
 
 @cache
 def _lookup_code() -> Code:
-    return Code(emit_lookup(host()), host())
+    return Code(emit_lookup(host()), host(), "loop")

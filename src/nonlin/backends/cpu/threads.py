@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
 import os
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-_chosen: int | None = None
+# Native callers, whose code was compiled earlier, read the number here. 0 until first asked for.
+cell = ctypes.c_int64(0)
 
 
 def set_num_threads(n: int) -> None:
     """Use up to `n` threads for NumPy, JAX and MLX arrays. Tensors follow PyTorch's setting."""
-    global _chosen
     if not 1 <= operator.index(n) <= 4096:
         raise ValueError(f"the number of threads must be from 1 to 4096, not {n}")
-    _chosen = int(n)
+    cell.value = int(n)
 
 
 def get_num_threads() -> int:
     """The number that was set, or else OMP_NUM_THREADS, or else the processors we may use."""
-    return _chosen or _default()
+    if not cell.value:
+        cell.value = _default()
+    return cell.value
 
 
-@cache
 def _default() -> int:
     with suppress(ValueError):
         if (asked := int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])) > 0:

@@ -73,6 +73,9 @@ class TorchFrontend(Frontend):
     def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(arrays), axis)
 
+    def split(self, packed: Tensor, axis: int) -> Sequence[Tensor]:
+        return torch.split(packed, [packed.shape[axis] // 2] * 2, axis)
+
     def look_up(self, table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
         return quantized.look_up(table, codes, out)
 

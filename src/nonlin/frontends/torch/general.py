@@ -22,7 +22,8 @@ from nonlin.frontends.torch.replay import replay, replay_for_export
 def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if context.wants_standard_operators():
         return replay_for_export(task, tensors)
-    if context.needs_gradient(tensors) or context.is_transformed():
+    # A compiler's tensors may carry tangents although no transform is to be seen.
+    if context.needs_gradient(tensors) or context.is_transformed() or any(map(_is_traced, tensors)):
         outputs: Sequence[Tensor] = Activation.apply(task, *tensors)
         return outputs
     return _values(task, tensors)
@@ -40,11 +41,14 @@ def _values(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return replay(task, tensors)
 
 
+def _is_traced(tensor: Tensor) -> bool:
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
 def _beats_fusion(task: Task, tensors: Sequence[Tensor]) -> bool:
     """Under a compiler, a kernel pays only where arithmetic, not memory, is the cost."""
-    traced = ("FakeTensor", "FunctionalTensor")
     return task.formula.is_transcendental and all(
-        type(each).__name__ in traced and each.device.type == "cpu" for each in tensors
+        _is_traced(each) and each.device.type == "cpu" for each in tensors
     )
 
 
@@ -79,7 +83,7 @@ class Activation(torch.autograd.Function):
         given = [each for each in tangents if each is not None]
         # Forward mode is off in here, which would turn an outer jvp into silent zeros.
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors]
+            primals = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
             return tuple(evaluate(task, [*primals, *given]))
 
     @staticmethod

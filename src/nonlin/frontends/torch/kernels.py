@@ -67,4 +67,9 @@ def launch(task: Task, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> N
         program = task.program([FROM_TORCH[each.dtype] for each in inputs])
         launcher = devices.bind(program, loops, task.scalars, device)
         remember(task.formula.recent, key, launcher)
+    for each in operands:
+        if each.data_ptr() == each.storage_offset() * each.itemsize and each.numel():
+            raise RuntimeError(
+                f"{task.formula.name}: a tensor's storage was freed: it has no memory"
+            )
     launcher(operands)

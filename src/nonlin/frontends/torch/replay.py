@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nonlin.frontends.base import shape_of
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch.context import TO_TORCH
+from nonlin.frontends.torch.context import TO_TORCH, is_jit_tracing
 from nonlin.ir.interpret import FUNCTIONS, Library
 
 
@@ -18,17 +19,18 @@ def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     library: Library = {
         **{name: getattr(torch, name) for name in FUNCTIONS},
         "real": lambda value: arrays[0].new_full((), value),
-        "truth": lambda value: arrays[0].new_full((), value, dtype=torch.bool),
+        "truth": lambda value: arrays[0].new_full((), float(value)) != 0,
         "round": lambda array, dtype: _cast(_cast(array, TO_TORCH[dtype]), compute),
         "select": torch.where,
     }
+    if is_jit_tracing() and torch.onnx.is_in_onnx_export():  # that exporter lacks these two
+        library = {**library, "erfc": lambda x: 1 - x.erf(), "expm1": lambda x: x.exp() - 1}
     outputs: list[Tensor] = []
-    for result, dtype, complete in zip(
-        task.replay(library, arrays), task.output_dtypes, task.formula.fills_shape, strict=True
-    ):
+    shape = shape_of(task.formula.name, tensors)
+    for result, dtype in zip(task.replay(library, arrays), task.output_dtypes, strict=True):
         result = _cast(result, TO_TORCH[dtype])
-        if not complete:
-            result = torch.broadcast_tensors(result, *arrays)[0].clone()
+        if result.shape != shape:
+            result = result.expand(shape).clone()
         elif any(result is other for other in (*tensors, *outputs)):
             result = result.clone()
         outputs.append(result)
@@ -37,13 +39,12 @@ def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def replay_for_export(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     """A replay that PyTorch itself will differentiate, if the recording is ever trained."""
-    wanted = [index for index, each in enumerate(tensors) if each.requires_grad]
-    if not wanted or not task.formula.overrides_derivative:
+    if not task.formula.overrides_derivative:
         return replay(task, tensors)
     # Add a zero whose gradient is the derivative that the user gave.
     still = [each.detach() for each in tensors]
-    zeros = [(tensors[index] - still[index]).nan_to_num() for index in wanted]
-    tangent = task.derive(task.formula.jvp(tuple(wanted)), task.output_dtypes)
+    zeros = [(each - fixed).nan_to_num() for each, fixed in zip(tensors, still, strict=True)]
+    tangent = task.derive(task.formula.jvp(tuple(range(len(tensors)))), task.output_dtypes)
     pairs = zip(replay(task, still), replay(tangent, [*still, *zeros]), strict=True)
     return [value + zero.nan_to_num() for value, zero in pairs]
 

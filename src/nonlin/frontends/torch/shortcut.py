@@ -35,8 +35,7 @@ class Prepared:
         self.task = task
 
     def _job(self, task: Task, *inputs: DType) -> kernel.Job:
-        sizes = tuple(dtype.size for dtype in (*inputs, *task.output_dtypes))
-        loops = layout.Loops((1,), tuple((size,) for size in sizes), sizes)
+        loops = layout.Loops.contiguous([*inputs, *task.output_dtypes])
         return kernel.prepare(task.program(inputs), loops, task.scalars)
 
     @cached_property
@@ -92,9 +91,10 @@ def _is_contiguous(x: Tensor) -> bool:
     if _has_torch_function(x):
         return False
     try:
-        return (
-            x.is_cpu and x.is_contiguous() and not (x.is_neg() or x.is_nested) and x.data_ptr() > 0
-        )
+        if not (x.is_cpu and x.is_contiguous()) or x.is_neg() or x.is_nested:
+            return False
+        # With its storage freed, a tensor's address is just its offset.
+        return x.data_ptr() > 1 << 40 or x.data_ptr() > x.storage_offset() * 8
     except RuntimeError:  # it has no storage
         return False
 

@@ -66,10 +66,13 @@ class Runtime:
 
     def __init__(self) -> None:
         self._state = (ctypes.c_int64 * State.WORDS)()
-        self.code = Code(emit_runtime(host(), ctypes.addressof(self._state)), host(), optimise=True)
+        text = emit_runtime(host(), ctypes.addressof(self._state))
+        self._code = Code(text, host(), "launch", "run")
+        # run(frame, team) is for native callers; see `FrameField`.
+        launch, self.run_address = self._code.addresses
         self._name = ctypes.create_string_buffer(b"launch")
         self._method = (ctypes.c_size_t * 4)(
-            ctypes.addressof(self._name), self.code.address("launch"), _METH_FASTCALL, 0
+            ctypes.addressof(self._name), launch, _METH_FASTCALL, 0
         )
         new_builtin: Any = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
         self.launch: Callable[..., int] = new_builtin(c_api("PyCFunction_NewEx"))(

@@ -1,0 +1,161 @@
+"""Compilers, tracers and exporters record the real computation."""
+
+import io
+
+import pytest
+import torch
+from support.arrays import assert_same_bits, every_variant
+from support.citizens import Wrapped, assert_same_training, every_kind, everything, own
+from support.tools import need_module, run_python
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import nonlin
+from nonlin import ops
+from nonlin.catalog import UNARY
+from nonlin.dtypes import FLOAT64
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import operator
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
+
+
+@pytest.fixture(autouse=True)
+def _forget_compilations():
+    torch.compiler.reset()
+
+
+def test_inductor_trains_with_dynamic_shapes():
+    compiled = torch.compile(everything(0), fullgraph=True, dynamic=True)
+    assert_same_training(compiled, everything(1), torch.randn(5, 8))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_training(compiled, everything(1), torch.randn(7, 12))
+
+
+def test_compiling_as_the_first_use_of_nonlin():
+    run_python("""
+        import torch, nonlin
+        f = torch.compile(lambda x: nonlin.hardshrink(x, 0.3), fullgraph=True, backend="aot_eager")
+        assert f(torch.tensor([0.3, 1.0])).tolist() == [0, 1]
+    """)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: torch.func.grad(lambda x: f(x).sum()),
+        lambda f: lambda x: torch.func.jvp(f, (x,), (x.cos(),)),
+        torch.func.vmap,
+    ],
+    ids=["grad", "jvp", "vmap"],
+)
+def test_compiled_transforms(transform):
+    x = torch.randn(3, 4)
+    compiled = torch.compile(transform(everything(0)), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), transform(everything(1))(x))
+
+
+def test_compiled_parameters_destinations_and_methods():
+    def step(x, out, lambd):
+        nonlin.hardshrink(x, lambd, out=out)
+        codes = nonlin.sigmoid.quantized(x.to(torch.int8), 0.5, 0)
+        return nonlin.tanh.backward(x, out), nonlin.prelu(x, x[0]), codes
+
+    compiled, x = torch.compile(step, fullgraph=True, backend="aot_eager"), 3 * torch.randn(5, 9)
+    for lambd in (0.5, 1.5, 2.5):
+        outs = torch.empty(5, 9), torch.empty(5, 9)
+        torch.testing.assert_close(compiled(x, outs[0], lambd), step(x, outs[1], lambd))
+        assert torch.equal(*outs)
+
+
+def test_a_compiler_gets_kernels_for_costly_functions_and_fuses_the_rest():
+    graph = make_fx(lambda x: nonlin.relu(nonlin.mish(x)), tracing_mode="fake")(torch.ones(3))
+    assert graph.code.count("nonlin.evaluate") == 1
+    assert "aten.where" in graph.code
+
+
+@pytest.mark.parametrize("activation", [nonlin.sigmoid, nonlin.hardshrink, nonlin.swiglu, own])
+def test_opcheck(activation):
+    formula, _, scalars = activation._definition.bind(activation._definition.defaults())
+    tensors = [torch.randn(4, 3).double().t().requires_grad_() for _ in range(formula.arity)]
+    arguments = operator.arguments(Task(formula, scalars, FLOAT64, (FLOAT64,)), tensors)
+    assert set(torch.library.opcheck(torch.ops.nonlin.evaluate, arguments).values()) == {"SUCCESS"}
+
+
+TRACERS = {
+    "jit_trace": lambda f, x: torch.jit.trace(Wrapped(f), x),
+    "make_fx": lambda f, x: make_fx(Wrapped(f))(x),
+    "make_fx_symbolic": lambda f, x: make_fx(Wrapped(f), tracing_mode="symbolic")(x),
+    "make_fx_pre_dispatch": lambda f, x: make_fx(Wrapped(f), pre_dispatch=True)(x),
+    "fx": lambda f, x: torch.fx.symbolic_trace(Wrapped(f)),
+}
+
+
+@every_kind
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=list(TRACERS))
+def test_a_trace_holds_the_computation(trace, ours, theirs):
+    example = torch.randn(3, 4)
+    ours(example)
+    torch.testing.assert_close(trace(ours, example)(2 - example), theirs(2 - example))
+
+
+def test_dispatch_modes_see_the_kernels():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **kwargs or {})
+
+    seen, x = [], torch.randn(9, requires_grad=True)
+    before = nonlin.hardsigmoid(x)
+    with Recorder():
+        inside = nonlin.gelu(x)
+        (gradient,) = torch.autograd.grad(inside + before, x, torch.ones(9))
+    assert seen.count("nonlin.evaluate.default") == 3
+    assert_same_bits(inside, nonlin.gelu(x))
+    assert_same_bits(gradient, nonlin.gelu.backward(1, x) + nonlin.hardsigmoid.backward(1, x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_standard_operators_only(strict):
+    batch = {"x": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(
+        Wrapped(everything(0)), (torch.randn(3, 4),), dynamic_shapes=batch, strict=strict
+    )
+    assert not [node for node in program.graph.nodes if "nonlin" in str(node.target)]
+    stored = io.BytesIO()
+    torch.export.save(program, stored)
+    stored.seek(0)
+    assert_same_training(torch.export.load(stored).module(), everything(1), torch.randn(7, 4))
+
+
+@every_variant
+def test_a_recorded_builtin_trains_like_its_kernel(variant):
+    def call(x):
+        return variant(x, x.flip(0)) if variant.arity == 2 and not variant.is_halved else variant(x)
+
+    x = torch.cat([3 * torch.randn(20), torch.tensor([0, 0.5, -1, 3, 200, -200])])
+    assert_same_training(torch.jit.trace(Wrapped(call), x), call, x)
+
+
+def test_export_keeps_a_supplied_derivative():
+    straight_through = nonlin.activation(lambda x: ops.sign(x))
+    straight_through.derivative(lambda x: ops.where(abs(x) < 1, 1, 0))
+    x = torch.randn(20)
+    exported = torch.export.export(Wrapped(straight_through), (x,)).module()
+    assert_same_training(exported, straight_through, x)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_runs_without_nonlin(dynamo, tmp_path):
+    runtime, onnx = need_module("onnxruntime"), need_module("onnx")
+
+    def model(x):
+        return torch.cat([everything(0)(x), *(variant(x) for variant in UNARY.values())], -1)
+
+    path, x = tmp_path / "model.onnx", 3 * torch.randn(3, 4)
+    torch.onnx.export(Wrapped(model).eval(), (x,), path, input_names=["x"], dynamo=dynamo)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    (result,) = runtime.InferenceSession(path).run(None, {"x": (-x).numpy()})
+    torch.testing.assert_close(torch.from_numpy(result), model(-x))

@@ -1,0 +1,99 @@
+"""Imports point one way, and the public surface is what we mean it to be."""
+
+import ast
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from support.tools import run_python
+
+import nonlin
+
+PACKAGE = Path(nonlin.__file__).parent
+ROOT = Path(__file__).parents[1]
+
+# A part may import only from the layers before its own.
+LAYERS = [
+    ["dtypes", "caching", "locks", "extras"],
+    ["ir"],
+    ["approx", "backends"],
+    ["ops"],
+    ["frontends"],
+    ["signatures"],
+    ["core"],
+    ["definitions"],
+    ["nn", "catalog", "reports"],
+    ["models", "audit"],
+    ["bench"],
+    ["cli"],
+    ["__main__"],
+]
+LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+SOURCES = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("nonlin."))
+
+
+def test_imports_point_one_way():
+    upward = {
+        (part_of(path), other)
+        for path in SOURCES
+        for other in imported_parts(path)
+        if other != part_of(path) and LEVELS.get(other, len(LAYERS)) >= LEVELS[part_of(path)]
+    }
+    assert not upward
+
+
+def test_no_back_end_or_front_end_names_an_activation():
+    names = set(nonlin.activations) - set(nonlin.ops.__all__) - {"threshold"}
+    for path in SOURCES:
+        if part_of(path) in ("backends", "frontends", "ir"):
+            assert not names & set(re.findall(r"\w+", path.read_text())), path
+
+
+def test_import_loads_no_framework_and_no_compiler():
+    loaded = set(run_python("import sys, nonlin; print(*sys.modules)").split())
+    assert not loaded & {"torch", "jax", "mlx", "llvmlite", "ml_dtypes", "scipy", "cuda", "tqdm"}
+
+
+def test_the_public_surface():
+    assert set(nonlin.__all__) - set(nonlin.activations) == {
+        "Activation",
+        "Scalar",
+        "Threshold",
+        "activation",
+        "activations",
+        "get_num_threads",
+        "ops",
+        "set_num_threads",
+    }
+    assert all(getattr(nonlin, name) is each for name, each in nonlin.activations.items())
+    assert [name for name in dir(nonlin.relu) if name[0] != "_"] == [
+        "backward",
+        "derivative",
+        "module",
+        "quantized",
+        "source",
+    ]
+    with pytest.raises(TypeError):
+        nonlin.activations["mine"] = nonlin.relu
+
+
+def test_the_stub_that_editors_read_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/write_stub.py"))
+    assert ast.dump(ast.parse(script["render"]())) == ast.dump(
+        ast.parse(script["TARGET"].read_text())
+    )

@@ -1,0 +1,166 @@
+"""The audit and the benchmark, as a user runs them."""
+
+import json
+import re
+import shlex
+import sys
+
+import numpy as np
+import pytest
+
+import nonlin
+from nonlin import catalog, ops
+from nonlin.audit.inputs import inputs_for
+from nonlin.bench import formulas
+from nonlin.bench.peers import PEERS
+from nonlin.cli import main
+from nonlin.dtypes import FLOAT32
+
+QUICK = ["--size", "4096", "--rounds", "1"]
+
+
+def run_json(capsys, *words, status=0):
+    assert main([*words, "--json"]) == status
+    return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+
+def test_audit_table_and_plot(capsys, tmp_path):
+    picture = tmp_path / "errors.png"
+    assert main(["audit", "HardSigmoid", "swish", "--dtype", "bf16", "--plot", str(picture)]) == 0
+    assert "4 of 4 within the bounds" in capsys.readouterr().out
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_audit_json_format_1(capsys):
+    report = run_json(capsys, "audit", "tanh", "--dtype", "half", "--direction", "forward")
+    assert (report["format"], report["kind"], report["library"]) == (1, "audit", "nonlin")
+    (row,) = report["rows"]
+    assert 0.49 < row.pop("max_ulp") <= 0.501 and isinstance(row.pop("worst_input"), float)
+    assert row == {
+        "activation": "tanh",
+        "dtype": "float16",
+        "direction": "forward",
+        "inputs": "all 2^16",
+        "bound": 0.501,
+        "wrong_special_values": [],
+        "depends_on_position": False,
+        "differences_from_cpu": None,
+        "passed": True,
+    }
+
+
+def by_position(x):
+    y = nonlin.sigmoid(x)
+    y[-1] = np.nextafter(y[-1], y.dtype.type(0.5))
+    return y
+
+
+@pytest.mark.parametrize(
+    ("faulty", "field", "value"),
+    [
+        (nonlin.activation(lambda x: ops.sigmoid(ops.where(x == 3, 3.0001, x))), "worst_input", 3),
+        (nonlin.activation(lambda x: ops.where(x == 6, np.nan, ops.sigmoid(x))), "max_ulp", "inf"),
+        (
+            nonlin.activation(lambda x: ops.where(x == x, ops.sigmoid(x), 0)),
+            "wrong_special_values",
+            ["nan"],
+        ),
+        (by_position, "depends_on_position", True),
+    ],
+)
+def test_audit_catches_a_planted_fault(faulty, field, value, capsys, monkeypatch):
+    monkeypatch.setattr(catalog.Variant, "__call__", lambda _, x: faulty(x))
+    words = shlex.split("audit sigmoid --dtype f32 --direction forward --samples 1000")
+    assert run_json(capsys, *words, status=1)["rows"][0][field] == value
+
+
+def test_audit_of_pytorch_finds_its_lost_tail(capsys):
+    words = shlex.split("audit sigmoid --library torch --dtype f32 --direction backward")
+    assert run_json(capsys, *words, status=1)["rows"][0]["max_ulp"] > 1e6
+
+
+def test_exhaustive_inputs_are_every_pattern_once():
+    inputs = inputs_for(FLOAT32, exhaustive=True)
+    first, last = (inputs.block(index).view("u4") for index in (0, inputs.blocks - 1))
+    assert (first == np.arange(first.size)).all()
+    assert (last == first + (2**32 - first.size)).all() and inputs.blocks * first.size == 2**32
+
+
+def test_bench_json_format_1(capsys):
+    report = run_json(capsys, "bench", "hardshrink", "--dtype", "float32", *QUICK)
+    assert (report["format"], report["kind"]) == (1, "bench")
+    assert {"processor", "versions", "threads"} <= report["machine"].keys()
+    forward, both = report["rows"]
+    assert list(forward["seconds"]) == ["nonlin", "torch", "copy", "nonlin out="]
+    assert (forward["fastest_peer"], forward["disagree"]) == ("torch", [])
+    ours, theirs = (forward["seconds"][name]["median"] for name in ("nonlin", "torch"))
+    assert forward["speedup"]["torch"] == pytest.approx(theirs / ours)
+    assert both["saved_bytes"] == {"nonlin": 512, "torch": 16384}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "relu swiglu --layout rows channels-last step-2 mixed --dtype bf16",
+        "gelu glu --peer jax onnxruntime numpy --dtype f32",
+        "sigmoid geglu --array numpy",
+        "sigmoid --array jax --dtype bf16",
+        "--case quantized startup",
+    ],
+)
+def test_bench_options(options, capsys):
+    assert main(["bench", *options.split(), *QUICK]) == 0
+    assert "Times are medians" in capsys.readouterr().out
+
+
+def test_bench_plot(tmp_path):
+    words = shlex.split("bench relu --size 64 2^12 --rounds 1 --direction forward --plot")
+    assert main([*words, str(tmp_path / "sizes.svg")]) == 0
+    assert "billion elements per second" in (tmp_path / "sizes.svg").read_text()
+
+
+def test_bench_notices_a_peer_that_computes_something_else(capsys, monkeypatch):
+    monkeypatch.setitem(PEERS, "numpy", lambda work: lambda: np.tanh(work.inputs[0]))
+    assert main(["bench", "sigmoid", "--peer", "numpy", *QUICK]) == 1
+    assert "DIFFERS" in capsys.readouterr().out
+
+
+def test_the_peers_formulas_are_the_builtins():
+    import jax
+
+    x = np.linspace(-6, 6, 1000, dtype=np.float32)
+    for functions in (formulas.in_numpy(), formulas.in_jax(jax)):
+        for name, variant in catalog.VARIANTS.items():
+            arrays = [x, -x][: 1 if variant.is_halved else variant.arity]
+            np.testing.assert_allclose(functions[name](*arrays), variant(*arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "bench, audit, source, info"),
+        ("benhc", "invalid choice.*audit"),
+        ("bench sigmod", "unknown activation 'sigmod'.*hardshrink"),
+        ("bench --dtype int8", "unknown dtype.*bfloat16"),
+        ("bench --size -3", "not a positive count"),
+        ("bench --size 1e15", "llocate"),
+        ("bench --size 100 --layout rows", "multiple of 1024"),
+        ("bench --sizes 3", "unrecognized.*--layout"),
+        ("bench --plot nowhere/a.png", "no folder"),
+        ("audit --direction up", "forward.*backward"),
+        ("audit --plot a.txt", r"\.png"),
+    ],
+)
+def test_a_mistake_gets_one_line(words, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    output = capsys.readouterr()
+    assert not output.out and output.err.count("\n") == 1
+    assert re.search(cause, output.err)
+
+
+def test_a_missing_extra_gets_its_command(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy", None)
+    with pytest.raises(SystemExit):
+        main(["audit"])
+    assert 'pip install ".[audit]"' in capsys.readouterr().err
