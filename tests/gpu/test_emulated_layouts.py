@@ -6,16 +6,16 @@ from functools import cache
 
 import numpy as np
 import pytest
+from support.arrays import assert_same_bits, sample
+from support.emulation import Cpu, Emulator
+from support.emulation.programs import DTYPES, programs_of
+from support.emulation.shaders import TorchLibrary
 
 import nonlin
 from nonlin.backends.gpu import plan, signature
 from nonlin.backends.layout import Loops
 from nonlin.dtypes import FLOAT16, MASK
 from nonlin.frontends.numpy import TO_NUMPY
-from support.arrays import assert_same_bits, sample
-from support.emulation import Cpu, Emulator
-from support.emulation.programs import DTYPES, programs_of
-from support.emulation.shaders import TorchLibrary
 
 GUARD = 64  # bytes on each side of every operand
 

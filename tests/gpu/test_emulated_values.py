@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+from support.arrays import SPECIALS, all_values, assert_same_bits, numpy_dtype, sample
+from support.emulation import Cpu, Emulator
+from support.emulation.programs import DTYPES, every_program, programs_of
 
 import nonlin
 from nonlin import ops
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK
-from support.arrays import SPECIALS, all_values, assert_same_bits, numpy_dtype, sample
-from support.emulation import Cpu, Emulator
-from support.emulation.programs import DTYPES, every_program, programs_of
 
 every_target = pytest.mark.parametrize("target", DTYPES)
 

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     print(", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
     print(f"{facts['processor']}, {facts['system']}")
     if host().missing:
-        lacking = " and ".join(host().missing).upper()
+        lacking = " and ".join(map(str.upper, host().missing))
         print(f"The processor lacks {lacking}, done in software instead: the same bits, but slow.")
     print(f"Threads for NumPy, JAX and MLX arrays: {nonlin.get_num_threads()}\n")
     rows = [row for library in _LIBRARIES for row in _rows(*library)]

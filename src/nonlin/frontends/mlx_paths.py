@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import operator
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -81,12 +80,6 @@ def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
         "round": lambda x: x.astype(TO_MLX[program.dtype]).astype(real),
         "to_bits": lambda x: x.view(bits),
         "from_bits": lambda x: x.view(real),
-        "shl": operator.lshift,
-        "shr": operator.rshift,
-        "iadd": operator.add,
-        "isub": operator.sub,
-        "iand": operator.and_,
-        "ior": operator.or_,
     }
     known = {
         node("input", attr=i): x.astype(real).reshape(shape or 1) for i, x in enumerate(arrays)

@@ -59,9 +59,9 @@ def _task() -> Task:
     x, y, z = map(Value, inputs(3))
     slope = Value(node("parameter", attr=0))
     outputs = [
-        (x * y + z) / ops.sqrt(abs(x) + slope),
+        ops.where(z > 0, ops.exp(x), (x * y + z) / ops.sqrt(abs(x) + slope)),
         ops.maximum(x * slope, y),
-        ops.where(z > 0, ops.exp(x), x),
+        ops.where(z > 0, x * y, x),
     ]
     formula = Formula("probe", 3, [each.node for each in outputs], ["slope"])
     return Task(formula, (0.3,), FLOAT32, _DTYPES)

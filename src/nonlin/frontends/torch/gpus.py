@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nonlin.backends.cuda import kernel as cuda
 from nonlin.backends.cuda.compiler import OLDEST_ARCHITECTURE
-from nonlin.backends.layout import Loops, View, plan_loops
+from nonlin.backends.layout import Loops, plan_loops
 from nonlin.backends.metal import kernel as metal
 from nonlin.frontends import probe
 from nonlin.frontends.numpy import FROM_NUMPY, TO_NUMPY, view_of
@@ -42,24 +42,12 @@ def obstacle(device: torch.device) -> str | None:
 def bind(
     program: Program, loops: Loops, scalars: Sequence[float], device: torch.device
 ) -> Callable[[Sequence[Tensor]], None]:
-    def addresses(tensors: Sequence[Tensor]) -> list[int]:
-        found = [each.data_ptr() for each in tensors]
-        if 0 in found and loops.elements:
-            raise RuntimeError(f"{program.name}: a tensor has no memory behind it")
-        return found
-
     if device.type == "mps":
-        shader = metal.Job(program, loops, scalars, torch.mps.compile_shader)
-
-        def launch(tensors: Sequence[Tensor]) -> None:
-            addresses(tensors)
-            shader.run(tensors)
-
-        return launch
+        return metal.Job(program, loops, scalars, torch.mps.compile_shader).run
     job, ordinal = cuda.Job(program, loops, scalars, device.index), device.index
     # torch.cuda.current_stream builds an object, which costs as much as the launch.
     stream = torch._C._cuda_getCurrentRawStream
-    return lambda tensors: job.run(stream(ordinal), addresses(tensors))
+    return lambda tensors: job.run(stream(ordinal), [each.data_ptr() for each in tensors])
 
 
 def _examine(device: torch.device) -> None:
@@ -95,7 +83,7 @@ def _run_probe(
 ) -> list[np.ndarray]:
     sliced = [each[:, columns] for each in arrays]
     results = [np.zeros(sliced[0].shape, TO_NUMPY[dtype]) for dtype in task.output_dtypes]
-    views: list[list[View]] = [list(map(view_of, each)) for each in (sliced, results)]
+    views = [list(map(view_of, each)) for each in (sliced, results)]
     program = task.program([FROM_NUMPY[each.dtype] for each in arrays])
     outputs = [_upload(each, device) for each in results]
     inputs = [_upload(each, device)[:, columns] for each in arrays]

@@ -1,0 +1,57 @@
+import re
+
+import pytest
+import torch
+from support.tools import run_python
+
+from nonlin.backends.cpu.target import Target, host
+from nonlin.cli import info, main
+from nonlin.frontends.torch import devices, gpus
+
+
+@pytest.fixture
+def printed(capsys):
+    def run():
+        assert main(["info"]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_every_library_has_a_path(printed):
+    text = printed()
+    assert host().instruction_set in text
+    assert "unusable" not in text
+    for library in ("NumPy", "PyTorch", "JAX", "MLX"):
+        assert re.search(rf"^{library} (\S+ +cpu +.*kernels| +not installed)", text, re.M)
+    assert re.search("ROCm and others +replayed", text)
+
+
+def test_what_is_missing_and_what_that_costs(printed, monkeypatch):
+    monkeypatch.setattr(info, "host", lambda: Target("x86_64-linux", "core2", frozenset()))
+    monkeypatch.setattr(devices, "parallel_for", 0)
+    text = printed()
+    assert re.search("lacks FMA and F16C.*same bits, but slow", text)
+    assert "lacks torch_parallel_for, which costs speed but not correctness" in text
+
+
+def test_each_gpu_has_a_line(printed, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {index}")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(gpus, "_obstacles", {torch.device("cuda", 0): None})
+    text = printed()
+    assert re.search(r"cuda:0 \(Card 0\) +CUDA kernels", text)
+    assert re.search(r"cuda:1 \(Card 1\) +replayed as PyTorch operations: .*ROCm", text)
+
+
+def test_with_no_framework_installed():
+    text = run_python("""
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "jax", "jaxlib", "mlx", "cuda", "scipy"]))
+        from nonlin.cli import main
+        assert main(["info"]) == main(["source", "relu", "--target", "cuda"]) == 0
+    """)
+    assert text.count("not installed") == 3
+    assert "__global__" in text

@@ -1,0 +1,125 @@
+"""The real Metal launch code and the probe, against a stand-in for `torch.mps.compile_shader`."""
+
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.arrays import assert_same_bits, to_numpy
+from support.emulation.pretend import (
+    assert_trains_as_on_the_cpu,
+    new_activations,
+    pretend,
+    transposed,
+)
+from support.emulation.shaders import compile_shader
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import nonlin
+from nonlin.backends.metal import kernel
+from nonlin.frontends.torch import gpus
+
+MPS = torch.device("mps", 0)
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """`edit` stands for what a faulty compiler might do to the source."""
+    mac = SimpleNamespace(libraries=[], edit=lambda source: source, limits={})
+
+    def compile_and_record(source):
+        mac.libraries.append(compile_shader(mac.edit(source), **mac.limits))
+        return mac.libraries[-1]
+
+    mac.launches = lambda: [
+        threads
+        for library in mac.libraries
+        for name, each in library.kernels.items()
+        for threads in each.launches
+        if "probe" not in name
+    ]
+    monkeypatch.setattr(torch.mps, "compile_shader", compile_and_record)
+    pretend(monkeypatch, MPS)
+    return mac
+
+
+def test_training(mac):
+    assert_trains_as_on_the_cpu("float16")
+    assert len(mac.launches()) == 8
+
+
+def test_sizes_splits_and_a_small_threadgroup(mac, monkeypatch):
+    monkeypatch.setattr(kernel, "MAX_THREADS", 512)
+    mac.limits = {"max_threads_per_threadgroup": 64}
+    gated = new_activations()[1]
+    for count in (0, 1, 7, 8, 9000):
+        x = transposed((1, count))
+        assert_same_bits(gated(x, x), nonlin.swiglu(to_numpy(x), to_numpy(x)))
+    assert mac.launches() == [256, 256, 256, 512, 512, 256]
+
+
+def test_a_new_parameter_or_layout_compiles_nothing(mac):
+    shrink, x = new_activations()[0], transposed((9, 9))
+    for lambd, view in ((0.5, x), (1.5, x), (1.5, x[::2])):
+        assert_same_bits(shrink(view, lambd), nonlin.hardshrink(to_numpy(view), lambd))
+    assert len(mac.libraries) == 2  # the probe's, and this one
+
+
+def test_float64_is_refused_before_anything_is_written(mac):
+    x = transposed((3, 3), "float64")
+    with pytest.raises(ValueError, match="shrink: Metal has no float64"):
+        new_activations()[0](x, inplace=True)
+    assert_same_bits(x, transposed((3, 3), "float64"))
+
+
+def test_a_kernel_that_does_not_compile_raises(mac):
+    assert gpus.has_kernels(MPS)
+    mac.edit = lambda source: source + "nonsense;"
+    with pytest.raises(RuntimeError, match=r"(?s)Metal could not compile shrink.*nonsense"):
+        new_activations()[0](transposed((3, 3)))
+
+
+FAULTS = {
+    "approximate division": (
+        "using namespace metal;",
+        "namespace metal { namespace precise { inline float divide(float a, float b) "
+        "{ return a * (1 / b); } using ::metal::precise::sqrt; } "
+        "using ::metal::fma; using ::metal::fabs; }",
+        "float32 results of the contiguous kernel differ",
+    ),
+    "unfused fma": (
+        "metal::fma(",
+        "[](float a, float b, float c) { a *= b; return a + c; }(",
+        "float32 results",
+    ),
+    "no NaN": (" == v", " == 0 || true || v", "float16 results"),
+    "rounding toward zero": ("bits + 0x7fffu", "bits", "bfloat16 results"),
+    "wrong strides": ("inner * layout", "(inner > 0) * layout", "strided kernel differ"),
+    "does not compile": ("typedef long", "typedef nonsense", "could not compile"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_failed_probe_warns_once_and_replays(mac, fault):
+    old, new, message = FAULTS[fault]
+    mac.edit = lambda source: source.replace(old, new)
+    shrink, x = new_activations()[0], transposed((9, 9)).requires_grad_()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        shrink(x).sum().backward()
+        assert_same_bits(shrink(x), nonlin.hardshrink(to_numpy(x)))
+    (warning,) = caught
+    assert "mps:0" in str(warning.message)
+    assert message in str(warning.message)
+    assert not mac.launches()
+
+
+def test_a_tracer_does_not_see_the_probe(mac):
+    shrink, x = new_activations()[0], transposed((9, 9))
+    graph = make_fx(lambda x: shrink(x))(x).graph
+    assert gpus._obstacles == {MPS: None}
+    assert not [each for each in graph.nodes if each.op == "get_attr" or "view" in str(each.target)]
+
+
+def test_other_devices_have_no_kernels():
+    assert gpus.obstacle(torch.device("xpu", 0)) == "there are no kernels for xpu"

@@ -1,0 +1,37 @@
+"""What only hardware can show. Each test skips where there is no such GPU."""
+
+import pytest
+import torch
+from support.arrays import assert_same_bits, sample, to_torch
+
+import nonlin
+from nonlin.frontends.torch import gpus
+
+CUDA = [f"cuda:{index}" for index in range(torch.cuda.device_count()) if not torch.version.hip]
+MPS = ["mps:0"] * torch.backends.mps.is_available()
+
+
+@pytest.mark.parametrize("gpu", [*CUDA, *MPS])
+def test_the_probe_passes(gpu):
+    """Otherwise every other test on this device would be a test of the replay."""
+    assert gpus.obstacle(torch.device(gpu)) is None
+
+
+@pytest.mark.parametrize("gpu", CUDA)
+def test_a_training_step_on_a_side_stream(gpu):
+    x, dy = sample(1 << 20), sample(1 << 20, seed=1)
+    with torch.cuda.stream(torch.cuda.Stream(gpu)):
+        leaf = to_torch(x, gpu).requires_grad_()
+        nonlin.hardsigmoid(leaf * 2).backward(to_torch(dy, gpu))
+        assert_same_bits(leaf.grad, 2 * nonlin.hardsigmoid.backward(dy, 2 * x))
+
+
+@pytest.mark.parametrize("gpu", CUDA)
+def test_a_captured_graph_replays(gpu):
+    x, graph = torch.zeros(5000, device=gpu), torch.cuda.CUDAGraph()
+    nonlin.gelu(x)
+    with torch.cuda.device(gpu), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        y = nonlin.gelu(x)
+    x.copy_(to_torch(sample(5000)))
+    graph.replay()
+    assert_same_bits(y, nonlin.gelu(sample(5000)))
