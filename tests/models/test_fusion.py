@@ -245,3 +245,12 @@ def test_training_follows_the_same_loss_curve(kind):
     found, expected = curve(patched_copy(stock, recompute=True)), curve(stock)
     assert expected[-1] < 0.8 * expected[1]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
+
+
+def test_a_method_replaced_on_the_class_is_seen_by_the_next_patch():
+    class Layer(GatedMLP):
+        pass
+
+    nonlin.patch(Layer(), recompute=True)
+    Layer.forward = lambda self, x: self.act(x)
+    torch.testing.assert_close(patched_copy(Layer(), recompute=True)(x := batch()), F.silu(x))

@@ -65,6 +65,27 @@ def test_image_models_meet_their_memory_targets(name, patched, recomputed):
     assert ours[0] <= (1 - patched) * stock and ours[1] <= (1 - recomputed) * stock
 
 
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+WHISPER = {"decoder_layers": 1, "decoder_attention_heads": 2, "max_source_positions": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "shape"),
+    [
+        ("bert", {"max_position_embeddings": 8, "vocab_size": 9}, [2, 8]),
+        ("vit", {"image_size": 32}, [2, 3, 32, 32]),
+        ("whisper", WHISPER, [2, 80, 16]),
+        ("wav2vec2", {"conv_dim": [4] * 7, "mask_time_prob": 0.0, "layerdrop": 0.0}, [2, 16000]),
+    ],
+)
+def test_each_kind_of_input_is_made_up(tmp_path, kind, options, shape):
+    transformers = need_module("transformers")
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **options)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    result = measure_model(str(tmp_path), batch=2, steps=0)
+    assert result["shape"] == shape and sizes(result)[2] < sizes(result)[0]
+
+
 @pytest.mark.parametrize(
     ("options", "dtype", "message"),
     [

@@ -55,10 +55,8 @@ def test_inductor_trains_it_in_one_graph_with_dynamic_shapes():
 
 
 def test_every_kind_of_swap_compiles_whole(stock, model):
-    x = batch()
-    assert_matches(
-        step(torch.compile(model, backend="aot_eager", fullgraph=True), x), step(stock, x)
-    )
+    compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), batch()
+    assert_matches(step(compiled, x), step(stock, x))
 
 
 @pytest.mark.parametrize(("kind", "fused"), [("gemma", "geglu"), ("gpt2", "gelu")])

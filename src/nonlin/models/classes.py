@@ -62,34 +62,41 @@ def check_movable(module: nn.Module) -> None:
         raise LeftAlone("it depends on having its exact class")
 
 
-@functools.cache
-def patched_class(original: type[nn.Module], changes: Changes) -> Any:
+def patched_class(original: Any, changes: Changes) -> Any:
+    fused = fused_methods(original, changes.gates)[0] if changes.gates else {}
+    return _subclass(original, changes, original.forward, tuple(fused.items()))
+
+
+@functools.cache  # modules that share a class also share what Dynamo compiles for it
+def _subclass(
+    original: Any, changes: Changes, stock: Callable[..., Any], fused: tuple[tuple[str, Any], ...]
+) -> Any:
     members: dict[str, Any] = {
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
         "_nonlin_original": original,
         "_nonlin_changes": changes,
+        **dict(fused),
     }
     base = original
     if changes.is_swapped:
         members.update(_swapped_members(original))
         namesake = getattr(nonlin.nn, original.__name__, object)
         base = namesake if namesake.__base__ is original else original
-    if changes.gates:
-        members.update(fused_methods(original, changes.gates)[0])
     if changes.recomputes:
-        members["forward"] = _recomputing(members.get("forward", original.forward))
+        members["forward"] = _recomputing(members.get("forward", stock))
     return types.new_class(original.__name__, (Patched, base), {}, lambda ns: ns.update(members))
 
 
-def stock_class(kind: type) -> Any:
+def stock_class(kind: Any) -> Any:
     """The class without our changes, even if another library has since put its own on top."""
     if not issubclass(kind, Patched):
         return kind
     if "_nonlin_original" in vars(kind):
         return kind._nonlin_original
-    return type(kind)(kind.__name__, tuple(map(stock_class, kind.__bases__)), dict(vars(kind)))
+    bases = tuple(map(stock_class, kind.__bases__))
+    return types.new_class(kind.__name__, bases, {}, lambda ns: ns.update(vars(kind)))
 
 
 def _swapped_members(original: type[nn.Module]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class _Pass:
     """One forward pass, and the nodes of it that have been looked at."""
 
     def __init__(self) -> None:
-        self.first = torch.autograd._get_sequence_nr()
+        self.first = torch._C._autograd._get_sequence_nr()
         self.seen: set[int] = set()  # by number, so that no abandoned branch is kept alive
 
     def release_behind(self, nodes: list[Any]) -> None:
@@ -151,7 +151,7 @@ def _can_remake(output: Tensor, inputs: tuple[Tensor, ...]) -> bool:
 
 
 def _saved_slots(node: Any) -> Iterator[Any]:
-    for name in _slot_names(type(node)):
+    for name in _slot_names(node.__class__):
         try:
             found = getattr(node, name)
         except RuntimeError:  # the model has already run backward through this node

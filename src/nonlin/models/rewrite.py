@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import dis
 import functools
-import inspect
 import linecache
 import warnings
 from collections.abc import Iterator
@@ -21,19 +20,25 @@ from nonlin.models.products import Method, Product
 from nonlin.models.report import LeftAlone
 
 
-@functools.cache
-def fused_methods(owner: type, gates: tuple[str, ...]) -> tuple[dict[str, Any], str | None]:
+def fused_methods(owner: Any, gates: tuple[str, ...]) -> tuple[dict[str, Any], str | None]:
     """What a subclass needs in order to fuse, and why a likely method was left, if one was."""
+    members = {name: each for base in owner.__mro__[::-1] for name, each in vars(base).items()}
+    functions = tuple(pair for pair in members.items() if isinstance(pair[1], FunctionType))
+    return _fused_methods(owner, gates, functions)
+
+
+@functools.cache  # by the functions too, since other libraries replace a class's methods
+def _fused_methods(
+    owner: Any, gates: tuple[str, ...], functions: tuple[tuple[str, FunctionType], ...]
+) -> tuple[dict[str, Any], str | None]:
     methods: dict[str, Any] = {}
     reason = None
-    for name in dir(owner):
-        method = inspect.getattr_static(owner, name, None)
-        if isinstance(method, FunctionType) and name != "__init__":
-            try:
-                if fused := _fuse(method, owner, gates):
-                    methods[name] = fused
-            except LeftAlone as why:
-                reason = f"not fused: {why}"
+    for name, function in functions:
+        try:
+            if name != "__init__" and (fused := _fuse(function, owner, gates)):
+                methods[name] = fused
+        except LeftAlone as why:
+            reason = f"not fused: {why}"
     if methods:
         methods["_nonlin_defer"] = staticmethod(gating.defer)
         methods["_nonlin_multiply"] = staticmethod(gating.multiply)
