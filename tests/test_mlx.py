@@ -69,8 +69,7 @@ def test_values_and_gradients_have_numpys_bits(variant, dtype):
     (y,), gradients = mx.vjp(lambda *a: variant(*a), arrays, [to_mlx(dy)])
     assert_same(y, variant(*inputs))
     assert_same(variant.backward(to_mlx(dy), *arrays), right)
-    # MLX adds the gradient of each half to zeros, which loses the sign of a zero.
-    assert_same(unwrapped(gradients), right + right.dtype.type(0) if variant.is_halved else right)
+    assert_same(unwrapped(gradients), right)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
@@ -171,6 +170,13 @@ def test_small_shapes(shape):
     x = sample(shape)
     for function in (nonlin.silu, mx.compile(lambda x: nonlin.silu(x))):
         assert_same(function(to_mlx(x)), nonlin.silu(x))
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (0, 4), (2,)], ids=str)
+def test_small_packed_shapes(shape):
+    x = sample(shape)
+    assert_same(nonlin.glu(to_mlx(x)), nonlin.glu(x))
+    assert mx.grad(summed(nonlin.glu))(to_mlx(x)).shape == shape
 
 
 def test_views_promotion_and_codes():
