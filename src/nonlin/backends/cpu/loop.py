@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from nonlin.backends.cpu.target import Target
 from nonlin.backends.cpu.vectors import ELEMENTS, Vector, VectorWriter
-from nonlin.dtypes import DType
+from nonlin.dtypes import BFLOAT16, MASK, DType
 from nonlin.ir.graph import Node
 from nonlin.ir.lower import Program
 
@@ -35,7 +35,8 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma"}
 def emit_loop(program: Program, target: Target) -> str:
     """The LLVM module of a program."""
     compute, real = program.compute, ELEMENTS[program.compute]
-    writer = VectorWriter(target, _lanes(program, target))
+    narrow_inputs = set(program.input_dtypes) <= {BFLOAT16, MASK}
+    writer = VectorWriter(target, _lanes(program, target), nans_fit_bfloat16=narrow_inputs)
     values: dict[Node, Vector] = {}
     for each in program.nodes:
         if each.op == "uniform":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import NamedTuple
 
@@ -27,8 +28,11 @@ class Vector(NamedTuple):
 class VectorWriter:
     """Appends instructions to `lines`, each on `lanes` elements."""
 
-    def __init__(self, target: Target, lanes: int) -> None:
+    def __init__(self, target: Target, lanes: int, *, nans_fit_bfloat16: bool = False) -> None:
         self.target = target
+        # Arithmetic passes on a NaN's payload or makes an empty one. So if every input is a
+        # bfloat16, no NaN has low bits that rounding could carry into its exponent.
+        self.nans_fit_bfloat16 = nans_fit_bfloat16
         self.lanes = lanes
         self.lines: list[str] = []
         self.declarations: set[str] = set()
@@ -97,10 +101,7 @@ class VectorWriter:
 
     def narrow(self, value: Vector, dtype: DType) -> Vector:
         if dtype is BFLOAT16:
-            pattern = self.cast("bitcast", value, "i32")
-            nan = self.binary("fcmp uno", value, value)
-            quiet = self.constant("i32", 0x7FC0)
-            return self.cast("trunc", self.select(nan, quiet, self._drop_bits(pattern, 16)), "i16")
+            return self._narrow_to_bfloat16(value)
         if dtype is FLOAT16 and self.target.converts_float16:
             return self.cast("bitcast", self.cast("fptrunc", value, "half"), "i16")
         return self._narrow_in_software(value) if dtype is FLOAT16 else value
@@ -123,6 +124,18 @@ class VectorWriter:
         return self.binary(
             "icmp eq", self.binary("and", self.splat(element, packed), own_bit), own_bit
         )
+
+    def _narrow_to_bfloat16(self, value: Vector) -> Vector:
+        # The processors' own instructions flush subnormals. This works on 16-bit halves, which
+        # fill a register with twice as many elements.
+        if not self.nans_fit_bfloat16:
+            nan = self.binary("fcmp uno", value, value)
+            value = self.select(nan, self.constant("float", math.nan), value)
+        count = 2 * self.lanes
+        halves = Vector("i16", count, self.scalar(f"bitcast {value} to <{count} x i16>"))
+        low, high = (self.shuffle(halves, list(range(first, count, 2))) for first in (0, 1))
+        up = self.binary("icmp ugt", self.binary("or", low, self.binary("and", high, 1)), 0x8000)
+        return self.binary("add", high, self.cast("zext", up, "i16"))
 
     def _drop_bits(self, pattern: Vector, count: int) -> Vector:
         """Shift right, rounding to nearest even."""
