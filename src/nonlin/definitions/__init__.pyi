@@ -99,8 +99,8 @@ class _Hardsigmoid(Activation):
     ) -> _Array:
         """alpha * x + beta, clamped to [0, 1]. Within 1 ULP; in float32, PyTorch's bits.
 
-        The defaults are PyTorch's; alpha=0.2 gives the function of Keras 2 and ONNX. The gradient is
-        0 at both corners and at NaN.
+        The defaults are PyTorch's; alpha=0.2 gives the function of Keras 2 and ONNX. The gradient
+        is 0 at both corners and at NaN.
         """
 
 hardsigmoid: _Hardsigmoid

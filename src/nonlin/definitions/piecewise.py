@@ -89,8 +89,8 @@ def _usable_line(alpha: float, beta: float) -> str | None:
 def hardsigmoid(x: Value, *, alpha: Scalar = 1 / 6, beta: Scalar = 0.5) -> Value:
     """alpha * x + beta, clamped to [0, 1]. Within 1 ULP; in float32, PyTorch's bits.
 
-    The defaults are PyTorch's; alpha=0.2 gives the function of Keras 2 and ONNX. The gradient is
-    0 at both corners and at NaN.
+    The defaults are PyTorch's; alpha=0.2 gives the function of Keras 2 and ONNX. The gradient
+    is 0 at both corners and at NaN.
     """
     # As alpha * x + beta, the line would cancel near its foot.
     return ops.clamp((x + beta / alpha) / (1 / alpha), 0, 1)

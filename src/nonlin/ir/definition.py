@@ -128,7 +128,9 @@ class Definition:
         numeric = [each.name for each in self.parameters if each.role is not Role.CHOICE]
         for name in choices.keys() & numeric:
             raise TypeError(f"{self.name}: {name} is an argument of the kernel, not of its source")
-        return self.bind(self.defaults(**dict.fromkeys(numeric, 1.0), **choices)).formula
+        formula = self.bind(self.defaults(**dict.fromkeys(numeric, 1.0), **choices)).formula
+        name = "_".join([self.name, *map(str, choices.values())])
+        return Formula(name, formula.arity, formula.outputs, formula.scalar_names)
 
     def trace(self, operands: Sequence[Operand], values: Sequence[Any]) -> Value:
         """A call from inside another definition."""
