@@ -59,7 +59,7 @@ def measure_model(
     for option, value, least in (("batch", batch, 1), ("length", length, 1), ("steps", steps, 0)):
         if value is not None and value < least:
             raise ValueError(f"{option} must be at least {least}, not {value}")
-    torch = require("torch", extra="models")
+    require("torch", extra="models")
     require("transformers", extra="models")
     from nonlin.bench import model_loading, model_steps
 
@@ -74,8 +74,6 @@ def measure_model(
         "checkpointing": checkpointing,
         "compiled": compiled,
         "steps": steps,
-        "threads": torch.get_num_threads(),
-        "machine": reports.machine(device, ["torch", "transformers", *["peft"] * lora]),
         "rows": model_steps.compare(model, inputs, compiled=compiled, rounds=steps),
     }
 
@@ -99,7 +97,6 @@ def format_model(result: dict[str, Any]) -> str:
         rows.append(cells)
     setting = [result["model"], result["dtype"], " x ".join(map(str, result["shape"]))]
     setting += [option for option in ("lora", "checkpointing", "compiled") if result[option]]
-    setting.append(f"{result['threads']} threads")
     notes = (
         "Held: what the forward pass allocated and backward still needs. The loss: cross-entropy."
     )
@@ -107,5 +104,4 @@ def format_model(result: dict[str, Any]) -> str:
         notes += (
             f"\nStep: forward and backward, the median of {result['steps']} interleaved rounds."
         )
-    parts = [reports.describe(result["machine"]), ", ".join(setting), reports.table(header, rows)]
-    return "\n\n".join([*parts, notes])
+    return "\n\n".join([", ".join(setting), reports.table(header, rows), notes])
