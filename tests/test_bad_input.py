@@ -93,6 +93,8 @@ def test_complex_is_a_type_error(variant, wrap):
         ("hardshrink", {"lambd": float("nan")}, ValueError, "lambd is NaN"),
         ("hardshrink", {"lambd": 1e5}, ValueError, "beyond the range of float16"),
         ("threshold", {"threshold": 0, "value": 1e5}, ValueError, "beyond the range"),
+        ("leaky_relu", {"negative_slope": 1e39}, ValueError, "beyond the range of float32"),
+        ("hardsigmoid", {"alpha": 1e-40}, ValueError, "beyond the range of float32"),
         ("softshrink", {"lambd": -1}, ValueError, "must not be negative"),
         ("hardtanh", {"min_val": 2, "max_val": 1}, ValueError, "greater than max_val"),
         ("hardsigmoid", {"alpha": 0}, ValueError, "alpha must be finite and not 0"),

@@ -159,6 +159,13 @@ def test_a_sharded_array_stays_sharded():
                 for y in (f(x), jax.jit(f)(x)):
                     assert y.sharding.is_equivalent_to(x.sharding, 2), y.sharding
                     assert (np.asarray(y) == expected).all()
+            weight = values[0]
+            leaky = jax.shard_map(
+                nonlin.prelu, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows")
+            )
+            with jax.set_mesh(mesh):
+                gradient = jax.grad(lambda w: leaky(x, w).sum())(weight)
+            assert np.allclose(gradient, np.minimum(values, 0).sum(0), atol=1e-6)
         """,
         env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
     )

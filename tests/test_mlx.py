@@ -18,7 +18,7 @@ import nonlin
 from nonlin import ops
 
 mx = need_module("mlx.core")
-paths = importlib.import_module("nonlin.frontends.mlx_paths")
+paths = importlib.import_module("nonlin.frontends.mlx.paths")
 stand_in = importlib.import_module("support.emulation.mlx_metal")
 
 
@@ -75,7 +75,7 @@ def test_values_and_gradients_have_numpys_bits(variant, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @every_variant
 def test_the_replay_keeps_the_tails(variant, dtype, monkeypatch):
-    monkeypatch.setattr(paths, "_can_read", lambda arrays: False)
+    monkeypatch.setattr(paths.reading, "evaluate", lambda arrays: False)
     inputs, dy = arguments_of(variant, dtype)
     arrays = list(map(to_mlx, inputs))
     got = [variant(*arrays), variant.backward(to_mlx(dy), *arrays)]
@@ -268,3 +268,28 @@ class TestMetal:
         seen = []
         mx.compile(lambda x: seen.append(paths.describe_path()) or x)(mx.ones(3))
         assert seen == ["Metal kernels"]
+
+
+DERIVATIVES = {
+    "grad": lambda f: mx.grad(summed(f)),
+    "jvp": lambda f: lambda x: mx.jvp(f, [x], [mx.ones_like(x)])[1][0],
+}
+
+
+@pytest.mark.parametrize("outer", DERIVATIVES.values(), ids=list(DERIVATIVES))
+@pytest.mark.parametrize("inner", DERIVATIVES.values(), ids=list(DERIVATIVES))
+def test_reading_memory_does_not_cut_an_outer_transform(outer, inner):
+    def nested(f):
+        return outer(lambda x: f(inner(mx.sin)(2 * x)) + inner(lambda y: f(f(2 * y)))(x))
+
+    x = mx.array([-2, -0.3, 0.3, 2])
+    expected = nested(lambda x: x * mx.sigmoid(x))(x)
+    np.testing.assert_allclose(nested(nonlin.silu)(x), expected, rtol=1e-4)
+
+
+def test_outside_a_transform_no_graph_is_kept():
+    mx.eval(mx.grad(summed(nonlin.silu))(mx.ones(3)))
+    before, x = mx.get_active_memory(), mx.ones(1 << 18)
+    for _ in range(20):
+        x = nonlin.silu(x + 1)
+    assert mx.get_active_memory() - before < 5 * x.nbytes

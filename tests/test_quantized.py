@@ -77,6 +77,7 @@ def test_pytorchs_quantized_tensors(name, dtype):
         (lambda q: nonlin.relu.quantized(q, 0, 0), ValueError, "scale must be"),
         (lambda q: nonlin.relu.quantized(q, 1, 256), ValueError, "zero_point must be"),
         (lambda q: nonlin.relu.quantized(q, 1, 0, out_zero_point=0.5), ValueError, "out_zero"),
+        (lambda q: nonlin.relu.quantized(q, 1, None), ValueError, "zero_point must be"),
         (lambda q: nonlin.swiglu.quantized(q, 1, 0), TypeError, "one array"),
         (lambda q: nonlin.elu.quantized(q, 1, 0, beta=1), TypeError, "no parameter 'beta'"),
         (lambda q: nonlin.threshold.quantized(q, 1, 0), TypeError, "needs a value"),

@@ -12,7 +12,7 @@ import pytest
 import torch
 from support.arrays import assert_same_bits, sample
 from support.autograd import saved_tensors
-from support.tools import run_python
+from support.tools import need_module, run_python
 
 import nonlin
 from nonlin import ops
@@ -235,3 +235,37 @@ def test_deep_and_heavily_shared_definitions():
     assert repeated(lambda x: x + 1, 1900)(1.0) == 1901
     doubling = repeated(lambda x: x + x, 1000)  # 2^1000 paths
     assert doubling(1.0) == doubling.backward(1, 1.0) == 2.0**1000
+
+
+def test_a_derivative_that_comes_too_late_is_refused():
+    inner = nonlin.activation(lambda x: ops.sign(x))
+    nonlin.activation(lambda x: 2 * inner(x))(1.0)
+    with pytest.raises(TypeError, match="has run inside another definition"):
+        inner.derivative(lambda x: 1.0)
+
+
+def test_a_scripts_own_activation_can_be_sent_to_another_process():
+    need_module("joblib")  # whose workers get functions by value, as Dask's and Ray's do
+    run_python("""
+        import copy, pickle, joblib, nonlin
+
+        @nonlin.activation
+        def rounded(x, cut: nonlin.Threshold = 1.0, *, gain=2.0):
+            return gain * nonlin.ops.sign(x - cut)
+
+        @rounded.derivative
+        def _(x, cut, gain):
+            return gain
+
+        def both(f):
+            return f.__name__, float(f(3.0)), float(f.backward(1.0, 3.0))
+
+        expected = ("rounded", 2, 2)
+        assert both(pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(rounded))))) == expected
+        assert joblib.Parallel(2)([joblib.delayed(both)(rounded)]) == [expected]
+        assert copy.deepcopy(rounded) is pickle.loads(pickle.dumps(rounded, 2)) is rounded
+    """)
+
+
+def test_quantized_reaches_a_parameter_named_scale():
+    assert star_relu.quantized(np.array([3], np.uint8), 1.0, 0, 2.0, bias=1.0).tolist() == [19]

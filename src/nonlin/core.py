@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from functools import cached_property
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nonlin import frontends
@@ -43,13 +45,42 @@ class Activation:
     def __repr__(self) -> str:
         return f"<activation {self.__name__}{inspect.signature(self)}>"
 
-    def __reduce__(self) -> str:
-        return self.__qualname__  # by reference, as a function is pickled
+    def __copy__(self) -> Activation:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Activation:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        """As a function is pickled: by name, or by cloudpickle whole if it cannot be imported."""
+        found: Any = sys.modules.get(self.__module__)
+        for name in self.__qualname__.split("."):
+            found = getattr(found, name, None)
+        # Before protocol 4 a dotted name is looked up through its owner, which would recurse.
+        if found is self and (self.__module__ != "__main__" or protocol < 4):
+            return self.__qualname__
+        function, rule = self._definition.function, self._definition.rule
+        if found is self:
+            function, rule = self._function, self._rule
+        return activation, (function,), rule
+
+    def __setstate__(self, rule: Callable[..., Any]) -> None:
+        self.derivative(rule)
+
+    # The decorators took these functions' names, so pickles reach them through these two.
+    @cached_property
+    def _function(self) -> Any:
+        return _renamed(self._definition.function, f"{self.__qualname__}._function")
+
+    @cached_property
+    def _rule(self) -> Any:
+        rule = self._definition.rule
+        return rule and _renamed(rule, f"{self.__qualname__}._rule")
 
     def backward(self, dy: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The gradient for an incoming `dy`, followed by the arguments of the forward call.
 
-        With several arrays, parameters given as arrays included, it is a tuple with one gradient
+        With several inputs, parameters given as arrays included, it is a tuple with one gradient
         for each, summed back to its shape.
         """
         inputs, parameters = self._arguments(args, kwargs)
@@ -61,7 +92,7 @@ class Activation:
         /,
         scale: float,
         zero_point: int,
-        *,
+        *values: Any,
         out_scale: float | None = None,
         out_zero_point: int | None = None,
         out: Any = None,
@@ -72,12 +103,13 @@ class Activation:
 
         The result has codes of the same dtype. Its scale and zero point default to those that
         cover the range of sigmoid, hardsigmoid and tanh, and to the input's for the others.
+        The activation's own parameters follow, by position or by name.
         """
         return frontends.dispatch(
             "quantized",
             self._definition,
             (q,),
-            self._definition.defaults(**parameters),
+            self._definition.defaults(*values, **parameters),
             scale=scale,
             zero_point=zero_point,
             out_scale=out_scale,
@@ -105,9 +137,8 @@ class Activation:
 
     def derivative(self, rule: Rule) -> Rule:
         """Decorate a function of the same arguments that returns a partial per array input."""
-        if self._definition.is_builtin:
-            raise TypeError(f"{self.__name__} is built in; define an activation that calls it")
         self._definition.set_derivative(rule)
+        vars(self).pop("_rule", None)
         return rule
 
     def _arguments(
@@ -150,11 +181,21 @@ class Activation:
         return proxy.tracer.create_proxy("call_function", self, args, kwargs)
 
 
+def _renamed(function: Any, qualname: str) -> Any:
+    copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in ("__name__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"):
+        setattr(copy, name, getattr(function, name))
+    copy.__qualname__ = qualname
+    return copy
+
+
 def find_proxy(values: tuple[Any, ...]) -> Any:
     """A torch.fx proxy among the values, if there is one."""
     for value in values:
         kind = type(value)
-        foreign = kind.__module__ != "torch" and hasattr(kind, "__torch_function__")
+        foreign = kind.__module__ not in ("torch", "numpy", "builtins") and hasattr(
+            kind, "__torch_function__"
+        )
         if (
             foreign
             and "torch.fx" in sys.modules
@@ -176,3 +217,6 @@ def activation(function: Callable[..., Any]) -> Activation:
             return scale * r * r + bias
     """
     return Activation(Definition(function))
+
+
+activation.__module__ = "nonlin"  # the name that pickles hold

@@ -29,6 +29,9 @@ def make({me}type, {me}frontends, {me}defaults):
 def specialise(base: type, definition: Definition, positional_inplace: bool) -> Any:
     """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters)."""
     own = list(definition.signature.parameters.values())
+    inputs = [each.name for each in definition.inputs]
+    if definition.is_builtin:  # its formula says x, and torch.nn.functional says input
+        own[0], inputs[0] = own[0].replace(name="input"), "input"
     positional = [each for each in own if each.kind is not each.KEYWORD_ONLY]
     keyword = own[len(positional) :]
     out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -47,7 +50,7 @@ def specialise(base: type, definition: Definition, positional_inplace: bool) -> 
         own=_declare(own, me),
         first=own[0].name,
         is_unary=len(definition.inputs) == 1,
-        inputs=_tuple([each.name for each in definition.inputs]),
+        inputs=_tuple(inputs),
         parameters=_tuple([each.name for each in definition.parameters]),
     )
     defaults = {each.name: each.default for each in call}

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, every_unary, every_variant
@@ -149,3 +150,32 @@ def test_second_derivative_through_a_mask_reaches_earlier_layers():
 def test_integers_are_promoted_as_for_exp(dtype):
     x = torch.arange(4).to(dtype)
     assert_same_bits(nonlin.sigmoid(x), nonlin.sigmoid(x.to(torch.exp(x).dtype)))
+
+
+@pytest.mark.parametrize("name", ["tanh", "leaky_relu"])
+def test_a_batched_backward_keeps_its_graph(name):
+    def penalty_gradient(function):
+        weight = torch.tensor(2.0, requires_grad=True)
+        jacobian = torch.autograd.functional.jacobian(
+            lambda x: function(x * weight),
+            torch.linspace(-1, 2, 3),
+            create_graph=True,
+            vectorize=True,
+        )
+        return torch.autograd.grad(jacobian.square().sum(), weight)
+
+    torch.testing.assert_close(*map(penalty_gradient, (UNARY[name], UNARY[name].in_torch())))
+
+
+@pytest.mark.parametrize("function", [nonlin.swiglu, nonlin.elu])
+def test_in_place_beside_a_detached_alias(function):
+    x = torch.tensor([-1.0, 1.0, 2.0], requires_grad=True)
+    h = x * 1
+    results = function(x, x.detach()), function(h, h.detach(), inplace=True)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in results))
+
+
+def test_numpy_scalars_count_as_numbers():
+    x = torch.randn(5, dtype=torch.bfloat16)
+    assert_same_bits(nonlin.swiglu(x, np.float64(2)), nonlin.swiglu(x, 2.0))
+    assert_same_bits(nonlin.elu(input=x, alpha=np.float32(2)), nonlin.elu(x, 2))

@@ -69,4 +69,4 @@ def test_parameters_are_those_of_torch_nn_functional(name):
         parameters = inspect.signature(eval(f"lambda {declared}: 0")).parameters.values()
         expected = [(p.name, p.default) for p in parameters]
     ours = inspect.signature(getattr(nonlin, name)).parameters.values()
-    assert [(p.name, p.default) for p in ours if p.kind is not p.KEYWORD_ONLY][1:] == expected[1:]
+    assert [(p.name, p.default) for p in ours if p.kind is not p.KEYWORD_ONLY] == expected

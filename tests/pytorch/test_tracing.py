@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, every_variant
@@ -159,3 +160,20 @@ def test_onnx_runs_without_nonlin(dynamo, tmp_path):
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     (result,) = runtime.InferenceSession(path).run(None, {"x": (-x).numpy()})
     torch.testing.assert_close(torch.from_numpy(result), model(-x))
+
+
+@pytest.mark.parametrize("layer", [nonlin.nn.ReLU(True), nonlin.nn.SiLU(True)], ids=repr)
+def test_jit_trace_of_a_trainable_model_that_works_in_place(layer):
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), layer), torch.randn(3)
+    assert_same_training(torch.jit.trace(model, x), model, x)
+
+
+def test_compiling_with_numbers_that_change():
+    layer, x = nonlin.nn.LeakyReLU(np.float64(0.1)), torch.randn(5)
+
+    def step(x, factor):
+        return nonlin.swiglu(layer(x), factor), nonlin.sigmoid.backward(factor, x)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for factor in (0.5, 1.5, 2.5):
+        torch.testing.assert_close(compiled(x, factor), step(x, factor))

@@ -141,7 +141,7 @@ def _overlaps_itself(view: View) -> bool:
 
 
 def _share_memory(*placed: tuple[int, View]) -> bool:
-    # NumPy solves this exactly from the addresses alone, so they may be a device's.
+    # NumPy solves this exactly from the addresses alone, and reads nothing.
     first, second = (
         np.asarray(
             SimpleNamespace(

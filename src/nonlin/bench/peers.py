@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -102,21 +102,24 @@ def _numpy(work: Workload) -> Call | None:
 
 def _onnxruntime(work: Workload) -> Call | None:
     runtime, torch = require("onnxruntime", extra="peers"), require("torch", extra="torch")
-    require("onnx", extra="peers")
+    require("onnxscript", extra="peers")
     if work.backward or work.dtype is BFLOAT16 or work.layout != "contiguous":
         return None
-    module, model = torch.nn.Module(), io.BytesIO()
+    module = torch.nn.Module()
     function = work.variant.in_torch()
     module.forward = lambda *xs: function(*xs)
     feed = {f"x{index}": each for index, each in enumerate(work.inputs)}
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        arguments = {"input_names": list(feed), "opset_version": 20, "dynamo": False}
-        torch.onnx.export(module, tuple(work.tensors), model, **arguments)
+        arguments = {"input_names": list(feed), "opset_version": 20, "verbose": False}
+        model = torch.onnx.export(module.eval(), tuple(work.tensors), **arguments).model_proto
     options, errors = runtime.SessionOptions(), runtime.capi.onnxruntime_pybind11_state
     options.intra_op_num_threads = get_num_threads()
     options.log_severity_level = 4
     try:
-        session = runtime.InferenceSession(model.getvalue(), options, ["CPUExecutionProvider"])
+        session = runtime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
     except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):  # no kernel for this dtype
         return None
     return lambda: session.run(None, feed)[0]

@@ -79,7 +79,7 @@ def _jax(jax: Any) -> Iterator[Row]:
 
 
 def _mlx(mx: Any) -> Iterator[Row]:
-    from nonlin.frontends.mlx_paths import describe_path
+    from nonlin.frontends.mlx.paths import describe_path
 
     for name in ("cpu", "gpu"):
         device = mx.Device(getattr(mx, name))

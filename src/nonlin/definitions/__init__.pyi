@@ -12,7 +12,7 @@ activations: Mapping[str, Activation]
 class _Celu(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         alpha: float | _Array = 1.0,
         inplace: bool = False,
         *,
@@ -25,7 +25,7 @@ celu: _Celu
 class _Elu(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         alpha: float | _Array = 1.0,
         inplace: bool = False,
         *,
@@ -53,7 +53,7 @@ geglu: _Geglu
 class _Gelu(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         approximate: Literal["none", "tanh"] = "none",
         *,
         out: _Array | None = None,
@@ -68,7 +68,7 @@ gelu: _Gelu
 
 class _Glu(Activation):
     def __call__(
-        self, x: _Array, dim: int = -1, *, out: _Array | None = None, inplace: bool = False
+        self, input: _Array, dim: int = -1, *, out: _Array | None = None, inplace: bool = False
     ) -> _Array:
         """The first half of x along `dim`, times the sigmoid of the second half."""
 
@@ -77,7 +77,7 @@ glu: _Glu
 class _Hardshrink(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         lambd: float | _Array = 0.5,
         *,
         out: _Array | None = None,
@@ -90,7 +90,7 @@ hardshrink: _Hardshrink
 class _Hardsigmoid(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         inplace: bool = False,
         *,
         alpha: float | _Array = 0.16666666666666666,
@@ -106,7 +106,9 @@ class _Hardsigmoid(Activation):
 hardsigmoid: _Hardsigmoid
 
 class _Hardswish(Activation):
-    def __call__(self, x: _Array, inplace: bool = False, *, out: _Array | None = None) -> _Array:
+    def __call__(
+        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+    ) -> _Array:
         """x * hardsigmoid(x). Within 4 ULP. The gradient is 0 at -3 and 1 at 3."""
 
 hardswish: _Hardswish
@@ -114,7 +116,7 @@ hardswish: _Hardswish
 class _Hardtanh(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         min_val: float | _Array = -1.0,
         max_val: float | _Array = 1.0,
         inplace: bool = False,
@@ -128,7 +130,7 @@ hardtanh: _Hardtanh
 class _LeakyRelu(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         negative_slope: float | _Array = 0.01,
         inplace: bool = False,
         *,
@@ -139,27 +141,38 @@ class _LeakyRelu(Activation):
 leaky_relu: _LeakyRelu
 
 class _Logsigmoid(Activation):
-    def __call__(self, x: _Array, *, out: _Array | None = None, inplace: bool = False) -> _Array:
+    def __call__(
+        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+    ) -> _Array:
         """log(sigmoid(x)). Within 4 ULP."""
 
 logsigmoid: _Logsigmoid
 
 class _Mish(Activation):
-    def __call__(self, x: _Array, inplace: bool = False, *, out: _Array | None = None) -> _Array:
+    def __call__(
+        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+    ) -> _Array:
         """x * tanh(softplus(x)). Within 4 ULP."""
 
 mish: _Mish
 
 class _Prelu(Activation):
     def __call__(
-        self, x: _Array, weight: float | _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        weight: float | _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
     ) -> _Array:
         """leaky_relu with a learned slope: one in all, or one for each channel along axis 1."""
 
 prelu: _Prelu
 
 class _QuickGelu(Activation):
-    def __call__(self, x: _Array, *, out: _Array | None = None, inplace: bool = False) -> _Array:
+    def __call__(
+        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+    ) -> _Array:
         """x * sigmoid(1.702 * x). Within 6 ULP."""
 
 quick_gelu: _QuickGelu
@@ -179,31 +192,41 @@ class _Reglu(Activation):
 reglu: _Reglu
 
 class _Relu(Activation):
-    def __call__(self, x: _Array, inplace: bool = False, *, out: _Array | None = None) -> _Array:
+    def __call__(
+        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+    ) -> _Array:
         """max(x, 0). Exact. The gradient is 0 at 0."""
 
 relu: _Relu
 
 class _Relu6(Activation):
-    def __call__(self, x: _Array, inplace: bool = False, *, out: _Array | None = None) -> _Array:
+    def __call__(
+        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+    ) -> _Array:
         """x clamped to [0, 6]. Exact. The gradient is 0 at 0 and at 6."""
 
 relu6: _Relu6
 
 class _Selu(Activation):
-    def __call__(self, x: _Array, inplace: bool = False, *, out: _Array | None = None) -> _Array:
+    def __call__(
+        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+    ) -> _Array:
         """1.0507... * elu(x, 1.6732...). Within 4 ULP. The gradient at 0 is that from below."""
 
 selu: _Selu
 
 class _Sigmoid(Activation):
-    def __call__(self, x: _Array, *, out: _Array | None = None, inplace: bool = False) -> _Array:
+    def __call__(
+        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+    ) -> _Array:
         """1 / (1 + exp(-x)). Within 2.5 ULP, with a gradient that is right in both tails."""
 
 sigmoid: _Sigmoid
 
 class _Silu(Activation):
-    def __call__(self, x: _Array, inplace: bool = False, *, out: _Array | None = None) -> _Array:
+    def __call__(
+        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+    ) -> _Array:
         """x * sigmoid(x), also called swish. Within 4 ULP."""
 
 silu: _Silu
@@ -211,7 +234,7 @@ silu: _Silu
 class _Softplus(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         beta: float | _Array = 1.0,
         threshold: float | _Array = 20.0,
         *,
@@ -225,7 +248,7 @@ softplus: _Softplus
 class _Softshrink(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         lambd: float | _Array = 0.5,
         *,
         out: _Array | None = None,
@@ -236,13 +259,17 @@ class _Softshrink(Activation):
 softshrink: _Softshrink
 
 class _Softsign(Activation):
-    def __call__(self, x: _Array, *, out: _Array | None = None, inplace: bool = False) -> _Array:
+    def __call__(
+        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+    ) -> _Array:
         """x / (1 + |x|). Within 4 ULP."""
 
 softsign: _Softsign
 
 class _SquaredRelu(Activation):
-    def __call__(self, x: _Array, *, out: _Array | None = None, inplace: bool = False) -> _Array:
+    def __call__(
+        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+    ) -> _Array:
         """relu(x) ** 2. Correctly rounded."""
 
 squared_relu: _SquaredRelu
@@ -262,13 +289,17 @@ class _Swiglu(Activation):
 swiglu: _Swiglu
 
 class _Tanh(Activation):
-    def __call__(self, x: _Array, *, out: _Array | None = None, inplace: bool = False) -> _Array:
+    def __call__(
+        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+    ) -> _Array:
         """The hyperbolic tangent. Within 4 ULP."""
 
 tanh: _Tanh
 
 class _Tanhshrink(Activation):
-    def __call__(self, x: _Array, *, out: _Array | None = None, inplace: bool = False) -> _Array:
+    def __call__(
+        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+    ) -> _Array:
         """x - tanh(x). Within 4 ULP, near 0 too."""
 
 tanhshrink: _Tanhshrink
@@ -276,7 +307,7 @@ tanhshrink: _Tanhshrink
 class _Threshold(Activation):
     def __call__(
         self,
-        x: _Array,
+        input: _Array,
         threshold: float | _Array,
         value: float | _Array,
         inplace: bool = False,

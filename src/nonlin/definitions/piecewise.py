@@ -36,7 +36,8 @@ def hardtanh(x: Value, min_val: Threshold = -1.0, max_val: Threshold = 1.0) -> V
 
 def _leak(x: Value, slope: Value) -> Value:
     # A slope of 0 is a flat piece, which is +0 even at -inf.
-    return ops.where(x > 0, x, ops.fma(ops.where((slope == 0) & (x == -math.inf), 0, x), slope, 0))
+    line = ops.fma(x, slope, 0)
+    return ops.where(x > 0, x, ops.where((line != line) & (x == -math.inf), 0, line))
 
 
 @builtin(positional_inplace=True)

@@ -23,6 +23,7 @@ def builtin(
 
     def declare(function: Callable[..., Any]) -> Activation:
         definition = Definition(function)
+        definition.is_builtin = True
         definition.complaint = complaint
         definition.autocast = autocast or {}
         definition.quantized_range = quantized_range
@@ -36,4 +37,4 @@ def builtin(
 def seal() -> None:
     """From here on, a built-in's derivative cannot be replaced."""
     for each in BUILTINS.values():
-        each._definition.is_builtin = True
+        each._definition.is_sealed = True

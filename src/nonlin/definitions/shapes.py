@@ -81,33 +81,33 @@ class GatedWithChoice(_Packable):
 
 class Halved(_Packable):
     def __call__(  # type: ignore[override]
-        self, x: Any, dim: int = -1, *, out: Any = None, inplace: bool = False
+        self, input: Any, dim: int = -1, *, out: Any = None, inplace: bool = False
     ) -> Any:
-        return self._call(x, None, dim, out, inplace)
+        return self._call(input, None, dim, out, inplace)
 
-    def backward(self, dy: Any, /, x: Any, dim: int = -1) -> Any:
-        """The gradient of the whole of x."""
-        return self._backward(dy, x, None, dim)
+    def backward(self, dy: Any, /, input: Any, dim: int = -1) -> Any:
+        """The gradient of the whole input."""
+        return self._backward(dy, input, None, dim)
 
 
 class PerChannel(Activation):
     def __call__(  # type: ignore[override]
-        self, x: Any, weight: Any, *, out: Any = None, inplace: bool = False
+        self, input: Any, weight: Any, *, out: Any = None, inplace: bool = False
     ) -> Any:
-        proxy = find_proxy((x, weight))
+        proxy = find_proxy((input, weight))
         if proxy is not None:
-            return self._record(proxy, out, inplace, x, weight)
-        return self._apply((x,), (self._along_channels(x, weight),), out, inplace)
+            return self._record(proxy, out, inplace, input, weight)
+        return self._apply((input,), (self._along_channels(input, weight),), out, inplace)
 
-    def backward(self, dy: Any, /, x: Any, weight: Any) -> Any:
-        """The gradients of x and, if it is an array, of the weight."""
-        spread = self._along_channels(x, weight)
-        found = frontends.dispatch("backward", self._definition, (dy, x), (spread,))
+    def backward(self, dy: Any, /, input: Any, weight: Any) -> Any:
+        """The gradients of the input and, if it is an array, of the weight."""
+        spread = self._along_channels(input, weight)
+        found = frontends.dispatch("backward", self._definition, (dy, input), (spread,))
         return (found[0], found[1].reshape(_shape(weight))) if type(found) is tuple else found
 
     def _along_channels(self, x: Any, weight: Any) -> Any:
         if isinstance(weight, list | tuple):
-            weight = np.asarray(weight)
+            return self._along_channels(x, np.asarray(weight)).tolist()
         if not getattr(weight, "ndim", 0):
             return weight
         shape, count = _shape(x), math.prod(weight.shape)

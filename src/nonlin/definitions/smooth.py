@@ -89,7 +89,7 @@ def logsigmoid(x: Value) -> Value:
 @builtin(positional_inplace=True)
 def elu(x: Value, alpha: Scalar = 1.0) -> Value:
     """x above 0, else alpha * (exp(x) - 1). Within 4 ULP. The gradient at 0 is alpha."""
-    return ops.where(x > 0, x, alpha * negative_expm1(x))
+    return ops.where(x > 0, x, ops.fma(alpha, negative_expm1(x), 0))  # +0 if alpha is 0
 
 
 @elu.derivative

@@ -5,16 +5,18 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     from nonlin.frontends import torch as torch
     from nonlin.frontends.base import Frontend
     from nonlin.ir.definition import Definition
 
-_LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "mlx": "mlx", "numpy": "numpy"}
+_LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "mlx": "mlx"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LIBRARIES.values():
+    if name in ("numpy", *_LIBRARIES.values()):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -23,10 +25,12 @@ def library_of(value: object) -> str | None:
     """The library that an array belongs to. Numbers and lists belong to none."""
     if value is None or isinstance(value, int | float | str | list | tuple):
         return None
+    if isinstance(value, np.ndarray):
+        return "numpy" if value.ndim else None
     for kind in type(value).__mro__:
         library = _LIBRARIES.get(kind.__module__.partition(".")[0])
         if library:
-            return None if library == "numpy" and not hasattr(value, "__len__") else library
+            return library
     return None
 
 

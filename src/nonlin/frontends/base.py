@@ -46,6 +46,10 @@ class Frontend(ABC):
         """Two halves whose gradients the library joins: adding padded ones would lose a -0."""
         return halves(packed, axis)
 
+    def is_number(self, value: Any) -> bool:
+        """Whether it has no dtype of its own, as far as this library is concerned."""
+        return isinstance(value, numbers.Number)
+
     def is_weak(self, array: Any) -> bool:
         """Whether the library lets other operands decide the dtype."""
         return False
@@ -152,13 +156,14 @@ class Frontend(ABC):
         """The task, and its arrays: the inputs, then the parameters that were given as arrays."""
         name = definition.name
         formula, learned, scalars = definition.bind(parameters)
-        like = next((each for each in (*inputs, *learned, *more) if not _is_number(each)), None)
+        is_number = self.is_number
+        like = next((each for each in (*inputs, *learned, *more) if not is_number(each)), None)
         like = like if like is None else self.as_float(name, like)
         arrays = [
-            self.as_float(name, each, like if _is_number(each) else None)
+            self.as_float(name, each, like if is_number(each) else None)
             for each in (*inputs, *learned)
         ]
-        given = [each for each, raw in zip(arrays, inputs, strict=False) if not _is_number(raw)]
+        given = [each for each, raw in zip(arrays, inputs, strict=False) if not is_number(raw)]
         deciding = [each for each in given if not self.is_weak(each)] or given or arrays[:1]
         dtypes = {self.dtype_of(each) for each in deciding}
         dtype = max(dtypes, key=lambda each: each.bits)
@@ -187,10 +192,6 @@ class Frontend(ABC):
         padded = (1,) * (gradient.ndim - array.ndim) + tuple(array.shape)
         axes = tuple(axis for axis, extent in enumerate(padded) if extent == 1)
         return self.cast(gradient.sum(axes).reshape(array.shape), self.dtype_of(array))
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Number) and not isinstance(value, np.generic)
 
 
 def dtype_name(array: Any) -> str:

@@ -79,6 +79,9 @@ class NumpyFrontend(Frontend):
             f"booleans), got {got}" + (" of " + array.dtype.name if type(value) is list else "")
         )
 
+    def is_number(self, value: Any) -> bool:
+        return not isinstance(value, np.generic) and super().is_number(value)
+
     def dtype_of(self, array: np.ndarray) -> DType:
         return FROM_NUMPY[array.dtype]
 

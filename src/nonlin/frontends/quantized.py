@@ -63,14 +63,18 @@ def make_table(
     return table
 
 
+def _is_one_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+
+
 def _scale(name: str, label: str, value: Any) -> float:
-    if getattr(value, "ndim", 0) or not 0 < float(value) < math.inf:
+    if not _is_one_number(value) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name}: {label} must be one positive, finite number, not {value}")
     return float(value)
 
 
 def _zero_point(name: str, label: str, value: Any, dtype: str) -> int:
     low = _OFFSETS[dtype]
-    if getattr(value, "ndim", 0) or not low <= value <= low + 255 or value != int(value):
+    if not _is_one_number(value) or not low <= value <= low + 255 or value != int(value):
         raise ValueError(f"{name}: {label} must be one integer in {dtype}'s range, not {value}")
     return int(value)

@@ -72,6 +72,8 @@ class Definition:
             raise TypeError(f"{self.name}: a definition may have at most {MAX_ARGUMENTS} arguments")
         self.rule: Callable[..., Any] | None = None
         self.is_builtin = False
+        # Whether its derivative is final: it is built in, or part of another definition by now.
+        self.is_sealed = False
         # Given the scalar parameters by name, says what is wrong with them, if anything.
         self.complaint: Callable[..., str | None] | None = None
         # Device type -> "float32" or "lower", where PyTorch's autocast casts this function.
@@ -90,6 +92,9 @@ class Definition:
         by_token[self.token] = self
 
     def set_derivative(self, rule: Callable[..., Any]) -> None:
+        if self.is_sealed:
+            reason = "is built in" if self.is_builtin else "has run inside another definition"
+            raise TypeError(f"{self.name} {reason}; give the derivative to a new activation")
         names = list(self.signature.parameters)
         try:
             inspect.signature(rule).bind(**dict.fromkeys(names))
@@ -102,9 +107,12 @@ class Definition:
         for cache in (self.recent, self._composites, self._formulas):
             cache.clear()
 
-    def defaults(self, **given: Any) -> tuple[Any, ...]:
+    def defaults(self, /, *leading: Any, **given: Any) -> tuple[Any, ...]:
         """A value for every parameter, in order."""
         names = [each.name for each in self.parameters]
+        if len(leading) > len(names) or any(name in given for name in names[: len(leading)]):
+            raise TypeError(f"{self.name} takes one value for each of its parameters: {names}")
+        given.update(zip(names, leading, strict=False))
         for name in given.keys() - names:
             raise TypeError(f"{self.name} has no parameter {name!r}; it has {names or 'none'}")
         values = tuple(given.get(each.name, each.default) for each in self.parameters)
@@ -135,6 +143,7 @@ class Definition:
     def trace(self, operands: Sequence[Operand], values: Sequence[Any]) -> Value:
         """A call from inside another definition."""
         choices, numeric = self._sort(values)
+        self.is_sealed = True
         return self._call(choices, operands, numeric)
 
     def _read(self, parameter: inspect.Parameter) -> Argument:

@@ -65,6 +65,10 @@ def interpret(
     return fold(outputs, step, known)
 
 
+def reads_parameter(expression: Node) -> bool:
+    return any(each.op == "parameter" for each in ordered([expression]))
+
+
 class HostPart:
     """The largest expressions in a graph that depend on no array."""
 
@@ -81,7 +85,14 @@ class HostPart:
         known = {each: np.float64(scalars[each.attr]) for each in self._parameters}
         with np.errstate(all="ignore"):
             values = interpret(self._plain, {**_HOST, "round": self._round}, known, dtype)
-        return [dtype.compute.round(float(value)) for value in values]
+        rounded = [dtype.compute.round(float(value)) for value in values]
+        for each, value, result in zip(self._plain, values, rounded, strict=True):
+            if math.isinf(result) and math.isfinite(value) and reads_parameter(each):
+                raise ValueError(
+                    f"{self._name}: the parameters {tuple(scalars)} give {value}, which is beyond "
+                    f"the range of {dtype.compute}"
+                )
+        return rounded
 
     def constants(
         self, library: Library, scalars: Sequence[float], dtype: DType

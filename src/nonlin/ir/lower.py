@@ -8,7 +8,7 @@ from typing import Any
 from nonlin.dtypes import MASK, DType
 from nonlin.ir.composite import has_lowering, inline
 from nonlin.ir.graph import ZERO, Kind, Node, fold, node, ordered, real, rebuild, truth
-from nonlin.ir.interpret import HostPart
+from nonlin.ir.interpret import HostPart, reads_parameter
 from nonlin.ir.value import Value
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
@@ -42,7 +42,7 @@ class Program:
 
         outputs = inline(outputs, has_lowering)
         host = HostPart(name, outputs).nodes
-        variable = [each for each in host if any(n.op == "parameter" for n in ordered([each]))]
+        variable = list(filter(reads_parameter, host))
         self._arguments = HostPart(name, variable)
         self.uniform_nodes = self._arguments.nodes
         known = self._constants(HostPart(name, [each for each in host if each not in variable]))

@@ -83,7 +83,8 @@ class Value:
         if not isinstance(power, numbers.Real) or power % 1 != 0:
             raise TypeError(
                 "the power in x ** n must be a constant integer; for other powers write "
-                "nonlin.ops.sqrt(x) or nonlin.ops.exp(n * nonlin.ops.log(x))"
+                "nonlin.ops.sqrt(x) or nonlin.ops.exp(n * nonlin.ops.log(x)), or annotate the "
+                "argument n as Literal[2, 3]"
             )
         result = Value(ONE)
         for bit in f"{abs(int(power)):b}":
@@ -128,7 +129,7 @@ class Value:
         raise TypeError(
             "a definition cannot branch on a value: write nonlin.ops.where(condition, a, b) for "
             "'if', & | ~ for 'and', 'or', 'not' and chained comparisons, and nonlin.ops.minimum "
-            "or maximum for min and max"
+            "or maximum for min and max. To branch on a flag, annotate it Literal[False, True]"
         )
 
     def __float__(self) -> NoReturn:

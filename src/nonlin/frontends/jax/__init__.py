@@ -13,7 +13,7 @@ from nonlin.backends.layout import Ints
 from nonlin.dtypes import FLOATS, DType
 from nonlin.frontends.base import Frontend
 from nonlin.frontends.jax.lowering import describe_path
-from nonlin.frontends.jax.primitive import evaluate_p
+from nonlin.frontends.jax.primitive import evaluate_p, made_alike
 from nonlin.frontends.task import Task
 
 __all__ = ["FRONTEND", "describe_path"]
@@ -48,8 +48,7 @@ class JaxFrontend(Frontend):
         return jnp.split(packed, 2, axis)
 
     def evaluate(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Any]:
-        arrays = jnp.broadcast_arrays(*arrays) if len(arrays) > 1 else arrays
-        outputs: Sequence[Any] = evaluate_p.bind(*arrays, task=task)
+        outputs: Sequence[Any] = evaluate_p.bind(*made_alike(arrays), task=task)
         return outputs
 
     def look_up(self, table: np.ndarray, codes: Any, out: None) -> Any:

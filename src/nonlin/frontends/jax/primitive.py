@@ -24,6 +24,19 @@ evaluate_p = Primitive("nonlin")
 evaluate_p.multiple_results = True
 
 
+def made_alike(arrays: Sequence[Any]) -> Sequence[Any]:
+    """Arrays of one shape, which inside shard_map also vary over the same mesh axes."""
+    if len(arrays) == 1:
+        return arrays
+    varying = [jax.typeof(each).mat.varying for each in arrays]
+    everywhere = frozenset().union(*varying)
+    arrays = [
+        each if own == everywhere else jax.lax.pcast(each, tuple(everywhere - own), to="varying")
+        for each, own in zip(arrays, varying, strict=True)
+    ]
+    return jnp.broadcast_arrays(*arrays)
+
+
 @partial(jax.jit, static_argnums=0)
 def _compiled(task: Task, *arrays: Any) -> Any:
     return evaluate_p.bind(*arrays, task=task)
@@ -76,7 +89,7 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, task: Task) -> 
         jnp.expand_dims(array, axis) if own is None else jnp.moveaxis(array, own, axis)
         for array, own in zip(arrays, axes, strict=True)
     ]
-    outputs = evaluate_p.bind(*jnp.broadcast_arrays(*aligned), task=task)
+    outputs = evaluate_p.bind(*made_alike(aligned), task=task)
     return outputs, [axis] * len(outputs)
 
 

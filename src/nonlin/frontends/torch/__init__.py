@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from nonlin.frontends.torch.frontend import FRONTEND
@@ -24,5 +26,9 @@ def enter(
         # Imported only now, because loading Dynamo takes seconds.
         from nonlin.frontends.torch.dynamo import opaque
 
+        # To Dynamo, a NumPy scalar is an array.
+        parameters = tuple(
+            torch.as_tensor(p) if isinstance(p, np.ndarray) else p for p in parameters
+        )
         return opaque(action, definition.token, arrays, parameters, **options)
     return getattr(FRONTEND, action)(definition, arrays, parameters, **options)

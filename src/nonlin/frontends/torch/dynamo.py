@@ -22,5 +22,5 @@ def opaque(
 
     settled = {name: settle(value) for name, value in options.items()}
     return getattr(FRONTEND, action)(
-        by_token[token], arrays, tuple(map(settle, parameters)), **settled
+        by_token[token], tuple(map(settle, arrays)), tuple(map(settle, parameters)), **settled
     )

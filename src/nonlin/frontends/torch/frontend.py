@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -46,9 +47,9 @@ class TorchFrontend(Frontend):
 
     def as_float(self, name: str, value: Any, like: Any = None) -> Tensor:
         if not isinstance(value, Tensor):
-            if like is None or not isinstance(value, int | float | np.floating | np.integer):
+            if like is None or not isinstance(value, numbers.Real):
                 raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-            return like.new_full((), value, dtype=TO_TORCH[self.dtype_of(like).compute])  # type: ignore[no-any-return]
+            return like.new_full((), float(value), dtype=TO_TORCH[self.dtype_of(like).compute])  # type: ignore[no-any-return]
         if value.layout != torch.strided or value.is_nested:
             kind = "nested" if value.is_nested else str(value.layout)
             raise TypeError(f"{name}: a {kind} tensor is not supported; pass a dense one")
@@ -119,7 +120,11 @@ class TorchFrontend(Frontend):
             return  # it is written by copy_, which has checks of its own
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name}: an inference tensor is read-only outside inference mode")
-        placed = [(t.data_ptr(), kernels.view_of(t)) for t in (out, *arrays) if context.is_plain(t)]
+        # On MPS, data_ptr() is a buffer's handle plus an offset, so only views can be compared.
+        others = [
+            t for t in arrays if context.is_plain(t) and (not t.is_mps or _same_storage(t, out))
+        ]
+        placed = [(each.data_ptr(), kernels.view_of(each)) for each in (out, *others)]
         layout.check_destination(name, placed[0], placed[1:])
 
     def evaluate_into(
@@ -139,21 +144,24 @@ class TorchFrontend(Frontend):
         if direct and not tracked:
             kernels.launch(task, arrays, [out])
             torch.autograd.graph.increment_version(out)
-        elif direct and not any(_is_alias(each, out) for each in arrays):
+        elif direct and out._base is None and not any(_is_alias(each, out) for each in arrays):
             eager.train(task, arrays, inplace=True)
         else:
+            # Backward may need what is about to be overwritten. A compiler drops a needless copy.
+            if not direct:
+                arrays = [each.clone() for each in arrays]
+            elif not eager.keeps_mask(task, arrays):
+                arrays = [t.clone() if _same_storage(t, out) else t for t in arrays]
             # copy_ applies autograd's rules for views, before it writes.
-            if (tracked or context.is_transformed()) and not (
-                direct and eager.keeps_mask(task, arrays)
-            ):
-                arrays = [t.clone() if t is out or _is_alias(t, out) else t for t in arrays]
             out.copy_(self.evaluate(task, arrays, out.shape)[0])
 
 
+def _same_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
 def _is_alias(tensor: Tensor, out: Tensor) -> bool:
-    """Whether it is a view of the memory that `out` owns or views."""
-    owner = out if out._base is None else out._base
-    return tensor._base is owner or (tensor is owner and tensor is not out)
+    return tensor is not out and _same_storage(tensor, out)
 
 
 def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from nonlin.frontends.base import shape_of
@@ -20,7 +21,8 @@ from nonlin.frontends.torch.replay import replay, replay_for_export
 
 
 def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if context.wants_standard_operators():
+    # The batches of `is_grads_batched` lose the graph of any autograd.Function.
+    if context.wants_standard_operators() or any(map(is_legacy_batchedtensor, tensors)):
         return replay_for_export(task, tensors)
     # A compiler's tensors may carry tangents although no transform is to be seen.
     if context.needs_gradient(tensors) or context.is_transformed() or any(map(_is_traced, tensors)):

@@ -17,6 +17,7 @@ from nonlin.backends.metal import lazy
 from nonlin.backends.metal.dialect import METAL
 from nonlin.dtypes import FLOAT32, FLOATS, DType
 from nonlin.frontends import numpy, probe
+from nonlin.frontends.mlx import reading
 from nonlin.frontends.task import Task
 from nonlin.ir.graph import node
 from nonlin.ir.interpret import Library, interpret
@@ -32,7 +33,7 @@ _SMALL = 8  # MLX puts an input of fewer elements in the constant address space
 def values(task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
     """The outputs for arrays of one shape. MLX must not try to differentiate them."""
     if mx.default_device().type == mx.cpu:
-        return _on_cpu(task, arrays) if _can_read(arrays) else replay(task, arrays)
+        return _on_cpu(task, arrays) if reading.evaluate(arrays) else replay(task, arrays)
     return on_metal(task, arrays) if _metal_works() else replay(task, arrays)
 
 
@@ -95,16 +96,6 @@ def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
 
 def _program(task: Task, arrays: Sequence[mx.array]) -> Program:
     return task.program([FROM_MLX[each.dtype] for each in arrays])
-
-
-def _can_read(arrays: Sequence[mx.array]) -> bool:
-    try:
-        mx.eval(*arrays)
-    except ValueError as error:
-        if "function transformations" not in str(error):
-            raise
-        return False  # they are the placeholders of mx.compile or mx.vmap
-    return True
 
 
 def _on_cpu(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:

@@ -11,7 +11,7 @@ import numpy as np
 from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
 from nonlin.frontends.base import Frontend, shape_of
-from nonlin.frontends.mlx_paths import FROM_MLX, TO_MLX, values
+from nonlin.frontends.mlx.paths import FROM_MLX, TO_MLX, values
 from nonlin.frontends.task import Task
 
 

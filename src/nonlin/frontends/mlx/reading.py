@@ -1,0 +1,68 @@
+"""Evaluating MLX arrays so that their memory can be read, without harming a transform.
+
+`mx.eval` drops the graph behind an array. Inside a transform it spares the arrays that are marked
+as traced, but an inner `grad` or `jvp` takes those marks off, and the outer one then finds zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+
+def evaluate(arrays: Sequence[mx.array]) -> bool:
+    """False if they have no values, being the placeholders of mx.compile or mx.vmap."""
+    marked = _marked_array()
+    try:
+        if marked is not None and not _in_transform(marked):
+            mx.eval(*arrays)
+        else:
+            _keeping_graphs(lambda: mx.eval(*arrays))
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        return False
+    return True
+
+
+def _keeping_graphs(action: Callable[[], Any]) -> None:
+    """MLX drops no graph while a vjp rule runs, so run the action as one."""
+
+    def rule(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
+        action()
+        return cotangent
+
+    identity: Any = mx.custom_function(lambda x: x)
+    identity.vjp(rule)
+    mx.vjp(identity, [mx.array(0.0)], [mx.array(0.0)])
+
+
+def _in_transform(marked: mx.array) -> bool:
+    try:
+        mx.async_eval(mx.stop_gradient(marked))  # refused for a marked array, in a transform only
+    except ValueError:
+        return True
+    return False
+
+
+@cache
+def _marked_array() -> mx.array | None:
+    """An array that stays marked, since its transform never finished. None if MLX unmarks it."""
+    kept, seen = [], []
+
+    def abandon(x: mx.array) -> mx.array:
+        kept.append(x)
+        raise LookupError
+
+    def look(x: mx.array) -> mx.array:
+        seen.append(_in_transform(kept[0]))
+        return x
+
+    with suppress(LookupError):
+        mx.grad(abandon)(mx.array(0.0))
+    mx.grad(look)(mx.array(0.0))
+    return kept[0] if all(seen) else None
