@@ -254,3 +254,26 @@ def test_a_method_replaced_on_the_class_is_seen_by_the_next_patch():
     nonlin.patch(Layer(), recompute=True)
     Layer.forward = lambda self, x: self.act(x)
     torch.testing.assert_close(patched_copy(Layer(), recompute=True)(x := batch()), F.silu(x))
+
+
+class SharesGate(GatedMLP):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Hardtanh(inplace=True)
+
+    def forward(self, x):
+        self.h = self.gate(x)
+        return self.down(self.act(self.h) * self.up(self.h))
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_a_gate_that_autograd_does_not_keep_may_be_overwritten(context):
+    stock, x = SharesGate(), batch()
+    model = patched_copy(stock)
+    with context():
+        torch.testing.assert_close(model(x), stock(x))
+
+
+def test_overwriting_a_gate_that_autograd_keeps_raises():
+    with pytest.raises(RuntimeError, match="fuse=False"):
+        patched_copy(SharesGate())(batch())

@@ -24,6 +24,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import nonlin
+from nonlin.extras import MissingExtraError
+from nonlin.frontends.torch import gpus
+from nonlin.models import swap
 
 SWAPPED = [
     *(nn.CELU(0.7), nn.ELU(1.3), nn.SELU(), nn.GELU(), nn.GELU("tanh"), nn.LogSigmoid()),
@@ -300,3 +303,80 @@ def test_the_report_is_a_table_with_reasons():
 def test_a_star_import_loads_no_framework():
     code = "import sys; from nonlin import *; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("act", SWAPPED, ids=repr)
+def test_a_result_has_the_stock_layout(act):
+    x = torch.randn(2, 64, 3, 5)
+    for each in (x.transpose(2, 3), x.to(memory_format=torch.channels_last)):
+        assert patched_copy(act)(each.clone()).stride() == act(each.clone()).stride()
+
+
+@pytest.mark.parametrize("then", [nonlin.unpatch, nonlin.patch])
+def test_methods_kept_from_a_patched_model_go_on_working(then):
+    stock, x = GatedMLP(), batch()
+    model = patched_copy(stock, recompute=True)
+    for each in (model, model.act):
+        each.forward = functools.partial(each.forward)
+    then(model)
+    assert_matches(step(model, x), step(stock, x))
+
+
+def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(monkeypatch):
+    def examine(device):
+        raise MissingExtraError("pip install it")
+
+    monkeypatch.setattr(gpus, "_examine", examine)
+    monkeypatch.setattr(gpus, "_obstacles", {})
+    monkeypatch.setattr(swap, "_unequipped", set())
+    model, x = patched_copy(GatedMLP()).to("meta"), batch().to("meta")
+    with pytest.warns(RuntimeWarning, match="original code on meta: pip install it") as caught:
+        assert kernel_inputs(model(model(x))) == []
+    assert len(caught) == 1
+
+
+def test_a_function_that_a_parent_tests_for_through_an_alias_is_left():
+    class Asks(nn.Sequential):
+        def forward(self, x):
+            function = self[0].act
+            return self[0](x) if function is F.gelu else x
+
+    assert "tests which function" in nonlin.patch(Asks(GatedMLP(F.gelu))).skipped["0.act"]
+
+
+def test_a_swapped_partial_keeps_and_obeys_its_keywords():
+    model = patched_copy(GatedMLP(functools.partial(F.leaky_relu, negative_slope=0.25)))
+    assert kernel_inputs(model(batch())) == [1] and model.act.func is F.leaky_relu
+    model.act.keywords["negative_slope"] = 0.5
+    assert model.act(-torch.ones(1)).item() == -0.5
+
+
+def test_the_report_says_why_a_wrapped_model_does_not_recompute():
+    model = mlp(nn.GELU())
+    model.forward = functools.partial(model.forward)
+    report = nonlin.patch(model, recompute=True)
+    assert report.skipped == {"": "not recomputed: its forward has been replaced on the instance"}
+
+
+class SuperOfType(GatedMLP):
+    def forward(self, x):
+        return super(type(self), self).forward(x)
+
+
+class SuperOfClass(GatedMLP):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x)
+
+
+@pytest.mark.parametrize("kind", [SuperOfType, SuperOfClass])
+def test_a_module_that_gives_super_its_own_type_keeps_its_class(kind):
+    stock, x = kind(), batch()
+    model = copy.deepcopy(stock)
+    assert "gives super a class" in nonlin.patch(model, recompute=True).skipped[""]
+    assert_matches(step(model, x), step(stock, x))
+
+
+def test_a_second_patch_restores_what_it_excludes():
+    model = patched_copy(nn.Sequential(GatedMLP(), GatedMLP(F.gelu), GatedMLP()))
+    assert set(nonlin.patch(model, exclude="[01]").skipped) == {"0.act", "1.act"}
+    assert type(model[0]) is GatedMLP and kernel_inputs(model(batch())) == [2]

@@ -1,6 +1,7 @@
 """A class from outside torch.nn is swapped only if it is shown to be one of ours."""
 
 import copy
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -89,7 +90,32 @@ def with_own_forward():
     return act
 
 
+class Optional(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(getattr(self, "beta", 1.0) * x)
+
+
+class Masked(nn.GELU):
+    def __init__(self):
+        super().__init__()
+        self.register_parameter("mask", None)
+
+    def forward(self, x):
+        return F.gelu(x) if self.mask is None else F.gelu(x) * self.mask
+
+
+class Static(nn.Module):
+    @staticmethod
+    def forward(x):
+        return F.silu(x)
+
+
+def rarely_skips(x):
+    return x if random.random() < 1e-12 else F.gelu(x)
+
+
 ONE = torch.ones(())
+SETTINGS = {"slope": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -131,6 +157,11 @@ def test_an_equal_formula_is_swapped(act, name):
         (Counts(), "does more than"),
         (CountsElsewhere(), "changes its attributes"),
         (Configured(), "config could change"),
+        (Optional(), "uses getattr"),
+        (Masked(), "mask could change"),
+        (Static(), "not an ordinary method"),
+        (Formula(lambda x: rarely_skips(x)), "uses random"),
+        (Formula(lambda x: F.leaky_relu(x, SETTINGS["slope"])), "uses SETTINGS"),
         (with_own_forward(), "replaced on the instance"),
     ],
 )

@@ -1,5 +1,7 @@
 """A patched model under PyTorch's compilers, tracers and quantizer."""
 
+import functools
+
 import pytest
 import torch
 from support.models import (
@@ -19,6 +21,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import nonlin
+from nonlin.frontends.torch import gpus
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -135,3 +138,15 @@ def test_fuse_modules_works():
 
 def test_a_model_on_the_meta_device(model):
     assert model.to("meta")(batch().to("meta")).shape == batch().shape
+
+
+def test_the_first_call_on_a_device_may_be_compiled_whole(model, monkeypatch):
+    monkeypatch.setattr(gpus, "_obstacles", {})
+    compiled = torch.compile(model.to("meta"), backend="eager", fullgraph=True)
+    assert compiled(batch().to("meta")).shape == batch().shape
+
+
+def test_a_swapped_partial_compiles_whole():
+    stock, x = GatedMLP(functools.partial(F.gelu, approximate="tanh")), batch()
+    compiled = torch.compile(patched_copy(stock), backend="eager", fullgraph=True)
+    assert kernel_inputs(compiled(x)) == [2]

@@ -7,6 +7,7 @@ subclass has the original's name, since libraries choose how to treat a module b
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 import nonlin.nn
-from nonlin.models import recompute
+from nonlin.models import bytecode, recompute
 from nonlin.models.report import LeftAlone
 from nonlin.models.rewrite import fused_methods
 from nonlin.models.swap import run_swapped
@@ -54,6 +55,9 @@ def check_movable(module: nn.Module) -> None:
     kind = type(module)
     if "forward" in vars(module):
         raise LeftAlone("its forward has been replaced on the instance")
+    if not inspect.isfunction(inspect.getattr_static(kind, "forward")):
+        raise LeftAlone("its forward is not an ordinary method")
+    bytecode.check_super_calls(kind)
     has_own_pickling = (kind.__reduce__, kind.__reduce_ex__) != (
         object.__reduce__,
         object.__reduce_ex__,
@@ -109,7 +113,7 @@ def _swapped_members(original: type[nn.Module]) -> dict[str, Any]:
     def _get_name(self: Any) -> str:
         return f"nonlin:{original._get_name(self)}"
 
-    return {"forward": _in_place_of(stock, forward), "_get_name": _get_name, "_nonlin_swap": None}
+    return {"forward": _in_place_of(stock, forward), "_get_name": _get_name}
 
 
 def _recomputing(stock: Callable[..., Any]) -> Callable[..., Any]:

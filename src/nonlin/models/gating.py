@@ -20,10 +20,18 @@ FUSED = {"silu": swiglu, "gelu": geglu}
 class _Deferred:
     """A call of an activation that waits for its multiplication. No other code ever sees one."""
 
-    def __init__(self, activation: Any, swap: Swap, gate: Tensor) -> None:
+    def __init__(self, activation: Any, swap: Swap, gate: Tensor, version: int | None) -> None:
         self.activation = activation
         self.swap = swap
         self.gate = gate
+        self.version = version  # of the gate, if other code can reach it in the meantime
+
+    def check_gate(self) -> None:
+        if self.version is not None and self.gate._version != self.version:
+            raise RuntimeError(
+                "a fused activation's input has been modified by an inplace operation before its "
+                "product: patch this model with fuse=False, or exclude this module"
+            )
 
     def alone(self) -> Any:
         return self.activation(self.gate)
@@ -50,26 +58,31 @@ def can_gate(swap: Swap) -> bool:
     return swap["activation"] in FUSED and not swap["inplace"]
 
 
-def defer(activation: Any, gate: Any, *exposed: Any) -> Any:
-    """`activation(gate)`. Code that runs before `multiply` could overwrite the `exposed` values."""
-    is_ours = hasattr(activation, "_nonlin_swap") and not _is_observed(activation)
-    swap = current_swap(activation) if is_ours and supports(gate) else None
-    if swap is None or not can_gate(swap):
+def defer(activation: Any, gate: Any, exposed: tuple[Any, ...] | None = None) -> Any:
+    """`activation(gate)`. If children run before `multiply`, `exposed` has what they are given."""
+    swap = current_swap(activation, gate)
+    if swap is None or not can_gate(swap) or _is_observed(activation):
         return activation(gate)
-    if exposed and is_dynamo_compiling():
-        gate = gate.clone()  # Dynamo cannot ask about aliases, but a compiler drops an idle copy
-    elif exposed and (context.is_transformed() or any(_may_alias(gate, t) for t in exposed)):
+    if exposed is None:
+        return _Deferred(activation, swap, gate, None)
+    # A child may overwrite a gate that autograd does not keep. A compiler drops an idle copy.
+    is_kept = gate.requires_grad and torch.is_grad_enabled() and not swap["copies_input"]
+    if is_dynamo_compiling() or not is_kept:
+        return _Deferred(activation, swap, gate.clone(), None)
+    if context.is_transformed() or gate.is_inference() or any(_may_alias(gate, t) for t in exposed):
         return activation(gate)
-    return _Deferred(activation, swap, gate)
+    return _Deferred(activation, swap, gate, gate._version)
 
 
 def multiply(left: Any, right: Any) -> Any:
     """`left * right`, either of which may come from `defer`."""
     if isinstance(left, _Deferred):
+        left.check_gate()
         if left.fits(right):
             return left.times(right)
         left = left.alone()
     if isinstance(right, _Deferred):
+        right.check_gate()
         if right.fits(left):
             return right.times(left)
         right = right.alone()

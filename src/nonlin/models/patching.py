@@ -36,9 +36,7 @@ def patch(
         if not isinstance(value, bool):
             raise TypeError(f"patch: {name} must be True or False, not {value!r}")
     job = _Patch(paths, _patterns(exclude, paths))
-    for module in paths:
-        if not job.is_excluded(module):
-            _restore(module)
+    unpatch(model)
     for module in paths:
         job.swap(module)
     if fuse:
@@ -108,8 +106,11 @@ class _Patch:
         try:
             check_movable(module)
             is_callable = type(module).forward is not nn.Module.forward
-        except LeftAlone:
+        except LeftAlone as why:
             is_callable = False
+            earlier = self.report.skipped.get(self.paths[module][0])
+            reasons = filter(None, (earlier, f"not recomputed: {why}"))
+            self._note(self.report.skipped, module, "; ".join(reasons))
         if is_callable:
             self.changes[module] = self.changes.get(module, Changes())._replace(recomputes=True)
             self.report.recomputed_in.append(self.paths[module][0])
@@ -123,7 +124,9 @@ class _Patch:
             if self.is_excluded(module, attribute):
                 raise LeftAlone("excluded")
             if attribute:
-                swap, function = recognise.recognise_attribute(module, attribute), held[attribute]
+                kinds = dict.fromkeys(map(type, self.paths))
+                swap = recognise.recognise_attribute(module, attribute, kinds)
+                function = held[attribute]
                 held[attribute] = SwappedFunction(function, swap)
                 before = getattr(function, "func", function).__name__
             else:

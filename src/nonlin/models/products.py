@@ -19,7 +19,7 @@ _ESCAPES = (ast.Global, ast.Nonlocal, ast.Try, ast.Yield, ast.YieldFrom)
 class Product(NamedTuple):
     call: ast.Call
     multiplication: ast.BinOp
-    exposed: list[str]  # variables within reach of the children that run between the two
+    exposed: list[str] | None  # variables within reach of the children that run between, if any do
 
 
 class Method:
@@ -34,11 +34,11 @@ class Method:
         arguments = [each.arg for each in self.nodes if isinstance(each, ast.arg)]
         if arguments.count(self.me) != 1 or _uses(self.me, self.nodes, ast.Store):
             return []
-        found = [
-            (call, multiplication, self._exposed(between))
+        return [
+            Product(call, multiplication, self._exposed(between))
             for call, multiplication, between in (*self._direct(), *self._through_variable())
+            if all(map(self._is_harmless, between))
         ]
-        return [Product(call, times, names) for call, times, names in found if names is not None]
 
     def _direct(self) -> Iterator[tuple[ast.Call, ast.BinOp, list[ast.AST]]]:
         for node in self.nodes:
@@ -77,20 +77,21 @@ class Method:
                 if _is_product(step) and reads[0] in (step.left, step.right):
                     yield step, [each for each in steps[:index] if each is not reads[0]]
 
+    def _is_harmless(self, node: ast.AST) -> bool:
+        """Whether it can change the gate only by calling a child."""
+        if isinstance(node, ast.Call):
+            return bool(self._called_child(node))
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            return not isinstance(node.ctx, ast.Store)
+        return isinstance(node, _STRAIGHT)
+
     def _exposed(self, between: Sequence[ast.AST]) -> list[str] | None:
-        """None if this code might do more to the gate than a child can do to its arguments."""
         exposed, known = [], {self.me}
         for node in between:
-            if not isinstance(node, _STRAIGHT):
-                return None
-            if isinstance(node, ast.Call) and not self._called_child(node):
-                return None
-            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-                return None
             if isinstance(node, ast.Name) and node.id not in known:
                 known.add(node.id)
                 exposed += [node.id] * isinstance(node.ctx, ast.Load)
-        return exposed if any(isinstance(node, ast.Call) for node in between) else []
+        return exposed if any(isinstance(node, ast.Call) for node in between) else None
 
     def _called_child(self, call: ast.Call) -> str | None:
         match call.func:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.nn import functional
 import nonlin.nn
 from nonlin.catalog import UNARY
 from nonlin.definitions import activations
+from nonlin.models import bytecode
 from nonlin.models.probe import Observation, Result, observe, trial_points
 from nonlin.models.report import LeftAlone
 from nonlin.models.swap import Swap
@@ -30,7 +31,6 @@ _NAMES = {
 _SHAPED = {nn.PReLU.forward: ("prelu", "weight"), nn.GLU.forward: ("glu", "dim")}
 _TORCH_CLASSES = tuple(getattr(nn, name) for name in nonlin.nn.__all__ if hasattr(nn, name))
 _EFFECTS = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "POP_TOP"}
-_CONSTANT = (bool, int, float, str, type(None))
 _MODULE_ATTRIBUTES = vars(nn.Module()).keys()
 # Well below float32's rounding, yet loose enough for a constant that is written to nine digits.
 _TOLERANCE = 1e-8
@@ -42,10 +42,13 @@ def may_be_activation(module: nn.Module) -> bool:
     forward = type(module).forward
     if module._modules or module._parameters or module._buffers:
         return False
-    if not isinstance(forward, FunctionType) or forward.__module__.startswith("torch."):
+    if not isinstance(forward, FunctionType | MethodType) or forward.__module__.startswith(
+        "torch."
+    ):
         return False
     try:
-        inspect.signature(forward).bind(module, "input")
+        bound = inspect.getattr_static(type(module), "forward").__get__(module)
+        inspect.signature(bound).bind("input")
     except TypeError:
         return False
     return True
@@ -86,41 +89,32 @@ def recognise_module(module: nn.Module) -> Swap:
     finally:
         vars(module).clear()
         vars(module).update(before)
+    bytecode.check_self_contained(module)
     return {**swap, "attributes": attributes}
 
 
-def recognise_attribute(module: nn.Module, name: str) -> Swap:
-    for method in _methods(type(module)):
-        steps = [(each, each.positions and each.positions.lineno) for each in dis.Bytecode(method)]
-        reading = {line for each, line in steps if each.argval == name}
-        if any(each.opname == "IS_OP" and line in reading for each, line in steps):
-            raise LeftAlone(f"{method.__qualname__} tests which function it is")
-    return _recognise(vars(module)[name])
+def recognise_attribute(module: nn.Module, name: str, kinds: Iterable[type]) -> Swap:
+    """`kinds` are the classes of the whole model, any of which may look at the attribute."""
+    function = vars(module)[name]
+    bytecode.check_identity_tests(kinds, {name, getattr(function, "func", function).__name__})
+    attributes = {"keywords": dict(function.keywords)} if hasattr(function, "keywords") else {}
+    return {**_recognise(function), "attributes": attributes}
 
 
 def _is_ours(module: nn.Module) -> bool:
     return getattr(type(module).forward, "__module__", None) == nonlin.nn.__name__
 
 
-def _methods(kind: type) -> list[FunctionType]:
-    """Those that a call of the module may run, besides nn.Module's."""
-    return [
-        inspect.unwrap(member)
-        for base in kind.__mro__
-        if base is not nn.Module
-        for name, member in vars(base).items()
-        if isinstance(member, FunctionType) and name not in ("__init__", "extra_repr")
-    ]
-
-
 def _attributes_read(module: nn.Module) -> dict[str, Any]:
     kind, found = type(module), {}
-    names = {name for method in _methods(kind) for name in method.__code__.co_names}
+    names = {name for method in bytecode.methods(kind) for name in method.__code__.co_names}
     for name in sorted(names - _MODULE_ATTRIBUTES):
+        if name in module._parameters or name in module._buffers:
+            raise LeftAlone(f"its tensor {name} could change unnoticed")
         if name in vars(module) or (hasattr(kind, name) and not callable(getattr(kind, name))):
             found[name] = value = getattr(module, name)
             is_function = inspect.isroutine(value) or type(value) is functools.partial
-            if not is_function and not isinstance(value, _CONSTANT):
+            if not is_function and not isinstance(value, bytecode.CONSTANT):
                 raise LeftAlone(f"its attribute {name} could change unnoticed")
     return found
 
@@ -134,6 +128,8 @@ def _recognise(*modes: Callable[..., Any]) -> Swap:
         if any(each.steps != seen.steps for each in others):
             raise LeftAlone("it computes one thing in training and another in inference")
         name, parameters = _named_call(seen) or _equal_formula(seen, points)
+        transposed = points.view(2, -1).T
+        strides = observe(modes[0], transposed, tracked=False).values.stride()
     if seen.keeps_only_output:
         raise LeftAlone(f"PyTorch's {name} keeps only its output, which the next layer can share")
     definition = activations[name]._definition
@@ -142,7 +138,12 @@ def _recognise(*modes: Callable[..., Any]) -> Swap:
     except (TypeError, ValueError) as error:
         raise LeftAlone(f"nonlin refuses its parameters: {error}") from error
     needs_copy = not (seen.keeps_input or seen.is_inplace or formula.masked((0,)))
-    return {**_plain_swap(name, parameters), "inplace": seen.is_inplace, "copies_input": needs_copy}
+    return {
+        **_plain_swap(name, parameters),
+        "inplace": seen.is_inplace,
+        "copies_input": needs_copy,
+        "needs_contiguous": strides != transposed.stride(),
+    }
 
 
 def _plain_swap(name: str, parameters: dict[str, Any]) -> Swap:

@@ -19,6 +19,8 @@ from nonlin.models import gating
 from nonlin.models.products import Method, Product
 from nonlin.models.report import LeftAlone
 
+_GATING = "_nonlin_gating"
+
 
 def fused_methods(owner: Any, gates: tuple[str, ...]) -> tuple[dict[str, Any], str | None]:
     """What a subclass needs in order to fuse, and why a likely method was left, if one was."""
@@ -39,9 +41,6 @@ def _fused_methods(
                 methods[name] = fused
         except LeftAlone as why:
             reason = f"not fused: {why}"
-    if methods:
-        methods["_nonlin_defer"] = staticmethod(gating.defer)
-        methods["_nonlin_multiply"] = staticmethod(gating.multiply)
     return methods, reason
 
 
@@ -82,11 +81,13 @@ def _fused_code(function: FunctionType, owner: type, gates: tuple[str, ...]) -> 
                 definition = next((each for each in ast.walk(tree) if _defines(each, code)), None)
         if not isinstance(definition, ast.FunctionDef):
             raise LeftAlone(f"the source of {code.co_qualname} is missing or has changed")
-        method = Method(definition, owner, gates)
-        products = method.products()
+        products = Method(definition, owner, gates).products()
         if not products:
             raise LeftAlone("its activation's result is not shown to go only into a product")
-        _Rewriter(method.me, products).visit(definition)
+        _Rewriter(products).visit(definition)
+        # The method finds its helpers by itself, since a bound copy of it can outlive the patch.
+        helpers = ast.Import([ast.alias(gating.__name__, _GATING)])
+        definition.body.insert(0, ast.copy_location(helpers, definition.body[0]))
         fused = _compile(ast.fix_missing_locations(tree), code)
     assert fused is not None
     return fused
@@ -111,8 +112,7 @@ def _compile(tree: ast.Module, like: CodeType) -> CodeType | None:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, me: str, products: list[Product]) -> None:
-        self.me = me
+    def __init__(self, products: list[Product]) -> None:
         self.exposed = {each.call: each.exposed for each in products}
         self.multiplications = {each.multiplication for each in products}
 
@@ -120,15 +120,17 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if node not in self.exposed:
             return node
-        exposed = [ast.Name(name, ast.Load()) for name in self.exposed[node]]
-        return self._call("_nonlin_defer", [node.func, *node.args, *exposed], node)
+        args = [node.func, *node.args]
+        if (names := self.exposed[node]) is not None:
+            args.append(ast.Tuple([ast.Name(name, ast.Load()) for name in names], ast.Load()))
+        return self._call("defer", args, node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
         if node not in self.multiplications:
             return node
-        return self._call("_nonlin_multiply", [node.left, node.right], node)
+        return self._call("multiply", [node.left, node.right], node)
 
     def _call(self, helper: str, args: list[ast.expr], place: ast.AST) -> ast.AST:
-        function = ast.Attribute(ast.Name(self.me, ast.Load()), helper, ast.Load())
+        function = ast.Attribute(ast.Name(_GATING, ast.Load()), helper, ast.Load())
         return ast.copy_location(ast.Call(function, args, []), place)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,14 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from nonlin.definitions import activations
 from nonlin.dtypes import FLOATS
+from nonlin.extras import MissingExtraError
 from nonlin.frontends.torch import devices
 from nonlin.frontends.torch.context import TO_TORCH
 from nonlin.models import recompute
 
 _FLOATS = tuple(TO_TORCH[each] for each in FLOATS.values())
 _ACTIVATIONS = dict(activations)  # Dynamo cannot always read a mapping proxy
+_unequipped: set[str] = set()  # types of device whose kernels need a package that is missing
 
 
 class Swap(TypedDict):
@@ -32,6 +35,24 @@ class Swap(TypedDict):
     copies_input: bool
     # The module computed this function when its attributes had these values.
     attributes: dict[str, Any]
+    # The original's result does not follow its input's layout as ours does.
+    needs_contiguous: NotRequired[bool]
+
+
+def _has_kernels(device: torch.device) -> bool:
+    if device.type in _unequipped:
+        return False
+    try:
+        return devices.has_kernels(device)
+    except MissingExtraError as error:
+        _unequipped.add(device.type)
+        message = f"patched models run their original code on {device.type}: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+
+
+# Dynamo cannot trace the probe. This is assume_constant_result, without the cost of importing it.
+_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def supports(x: Any) -> bool:
@@ -41,16 +62,19 @@ def supports(x: Any) -> bool:
         and x.dtype in _FLOATS
         and x.layout is torch.strided
         and not x.is_nested
-        and (x.is_cpu or devices.has_kernels(x.device))
+        and (x.is_cpu or _has_kernels(x.device))
         and not is_tracing()
         and not is_exporting()
     )
 
 
-def current_swap(holder: Any) -> Swap | None:
-    """Its swap, unless an attribute has changed since it was recognised."""
-    swap: Swap | None = holder._nonlin_swap
+def current_swap(holder: Any, x: Any) -> Swap | None:
+    """Its swap, if that serves this input and no attribute has changed since it was recognised."""
+    # A patched method that something has kept may be called after unpatch.
+    swap: Swap | None = getattr(holder, "_nonlin_swap", None)
     if swap is not None:
+        if not supports(x) or (swap.get("needs_contiguous") and not x.is_contiguous()):
+            return None
         for name, then in swap["attributes"].items():
             now: Any = getattr(holder, name, None)
             if type(now) is not type(then):
@@ -68,9 +92,9 @@ def safe_to_keep(swap: Swap, x: Tensor) -> Tensor:
 
 def run_swapped(holder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a call, or None if the original has to serve it."""
-    if kwargs or len(args) != 1 or not supports(args[0]):
+    if kwargs or len(args) != 1:
         return None
-    swap = current_swap(holder)
+    swap = current_swap(holder, args[0])
     if swap is None:
         return None
     activation, parameters = _ACTIVATIONS[swap["activation"]], swap["parameters"]
@@ -97,6 +121,12 @@ class SwappedFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         y = run_swapped(self, args, kwargs)
         return self.original(*args, **kwargs) if y is None else y
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying asks for special methods, and does so before `original` is set.
+        if name.startswith("__") or name == "original":
+            raise AttributeError(name)
+        return getattr(self.original, name)
 
     def __repr__(self) -> str:
         return f"<nonlin.{self._nonlin_swap['activation']} for {self.original!r}>"
