@@ -322,9 +322,10 @@ def test_methods_kept_from_a_patched_model_go_on_working(then):
     assert_matches(step(model, x), step(stock, x))
 
 
-def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(monkeypatch):
+@pytest.mark.parametrize("error", [MissingExtraError, RuntimeError])
+def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(monkeypatch, error):
     def examine(device):
-        raise MissingExtraError("pip install it")
+        raise error("pip install it")
 
     monkeypatch.setattr(gpus, "_examine", examine)
     monkeypatch.setattr(gpus, "_obstacles", {})

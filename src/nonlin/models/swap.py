@@ -44,7 +44,7 @@ def _has_kernels(device: torch.device) -> bool:
         return False
     try:
         return devices.has_kernels(device)
-    except MissingExtraError as error:
+    except (MissingExtraError, RuntimeError) as error:  # the latter if NVRTC cannot be loaded
         _unequipped.add(device.type)
         message = f"patched models run their original code on {device.type}: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
