@@ -148,3 +148,14 @@ def test_more_than_two_to_the_31_elements(device):
     assert torch.equal(mask[-1], mask[0])
     nonlin.sigmoid(y.detach(), inplace=True)
     assert_same_bits(y[-1], nonlin.sigmoid(nonlin.hardshrink(row)))
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(8, 8), (19, 24), (37, 64), (3, 21, 256), (300, 1024)])
+def test_operands_in_opposite_orders(shape, dtype):
+    x, across = sample(shape, dtype), np.swapaxes(sample(shape, dtype, 1), -1, -2).copy()
+    across = np.swapaxes(across, -1, -2)
+    assert_same_bits(nonlin.swiglu(x, across), nonlin.swiglu(x, across.copy()))
+    tensor = to_torch(x).requires_grad_()
+    nonlin.relu(tensor).backward(to_torch(across))
+    assert_same_bits(tensor.grad, nonlin.relu.backward(across.copy(), x))

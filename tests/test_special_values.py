@@ -66,7 +66,7 @@ def test_exact_values(name, dtype, x, expected, device):
         (lambda x: nonlin.hardsigmoid(x, alpha=-0.25, beta=0.75), "float32", 1, 0.5),
         (lambda x: nonlin.hardsigmoid.backward(1, x, alpha=-0.25), "float32", 1, -0.25),
         (lambda x: nonlin.leaky_relu(x, 0), "float32", -INF, 0),
-        (lambda x: nonlin.leaky_relu(x, 1e-50), "float32", -INF, 0),
+        (lambda x: nonlin.leaky_relu(x, 1e-50), "float32", -INF, -INF),
         (lambda x: np.signbit(nonlin.elu(x, 0)) | np.signbit(nonlin.prelu(x, 0)), "float32", -1, 0),
     ],
 )

@@ -156,6 +156,10 @@ class Activation:
         dim: int | None = None,
     ) -> Any:
         definition = self._definition
+        if type(inputs[0]).__module__ == "torch" and dim is None:
+            result = frontends.torch.wider_shortcut(definition, inputs, parameters, out, inplace)
+            if result is not None:
+                return result
         if any(isinstance(each, Value) for each in (*inputs, *parameters)):
             if out is not None or inplace or dim is not None:
                 raise TypeError(

@@ -40,9 +40,16 @@ class Fenced:
 
 
 def random_shape(rng):
-    shape = [rng.choice([0, *[1, 2, 3, 5] * 5]) for _ in range(rng.randrange(4))]
+    shape = [rng.choice([0, *[1, 2, 3, 5, 9] * 4]) for _ in range(rng.randrange(4))]
     if rng.random() < 0.8:
-        long = rng.choice([rng.randrange(1, 400), 64 * rng.randrange(1, 6), rng.randrange(40_000)])
+        long = rng.choice(
+            [
+                rng.randrange(1, 400),
+                8 * rng.randrange(1, 9),
+                64 * rng.randrange(1, 6),
+                rng.randrange(40_000),
+            ]
+        )
         shape = shape[: 2 if long < 400 else 0]
         shape.insert(rng.randint(0, len(shape)), long)
     return tuple(shape)

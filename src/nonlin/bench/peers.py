@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,11 @@ def _under_jit(work: Workload, function: Callable[..., Any]) -> Call | None:
 def ours(work: Workload, library: str) -> Call | None:
     """The public call, on arrays of that library."""
     variant = work.variant
-    function = variant if variant.parameters else variant.activation
+    function = (
+        partial(variant.activation, **variant.parameters)
+        if variant.parameters
+        else variant.activation
+    )
     if library == "torch":
         return with_autograd(work, function)
     if library == "jax":
@@ -77,7 +82,8 @@ def into_buffer(work: Workload, library: str) -> dict[str, Call]:
         out, source, arrays = work.to_tensor(out), work.to_tensor(source), work.tensors
         calls = {"copy": lambda: out.copy_(source)}  # type: ignore[attr-defined]
     if not work.backward and library != "jax":
-        calls["nonlin out="] = lambda: work.variant(*arrays, out=out)
+        function = partial(work.variant.activation, *arrays, **work.variant.parameters)
+        calls["nonlin out="] = partial(function, out=out)
     return calls
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import statistics
 import sys
@@ -13,21 +14,23 @@ import numpy as np
 
 Call = Callable[[], Any]
 
-_BATCH_SECONDS = 0.004
+_BATCH_SECONDS = 0.006
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def interleave(
     calls: Mapping[str, Call], rounds: int, device: str = "cpu"
 ) -> dict[str, list[float]]:
     """Seconds per call, for each contender and round."""
-    # Freeing a large block tells glibc to keep smaller ones, as in any process that has worked on
-    # real data. Before that, a 4 MB output may or may not be mapped anew at every call.
-    np.empty(31 << 20, np.uint8)
+    _steady_the_allocator()
     clock = _host_seconds if device == "cpu" else _device_clock(device)
     repeats = {}
     for name, call in calls.items():
         call()
-        repeats[name] = max(1, round(_BATCH_SECONDS / min(clock(call, 1), clock(call, 1))))
+        singles = [clock(call, 1)]
+        while len(singles) < 30 and sum(singles) < 0.1:  # the heap grows over the first few
+            singles.append(clock(call, 1))
+        repeats[name] = max(1, round(_BATCH_SECONDS / min(singles)))
     times: dict[str, list[float]] = {name: [] for name in calls}
     gc.disable()
     try:
@@ -50,6 +53,18 @@ def summarise(seconds: list[float]) -> dict[str, float]:
 
 def ratio(numerators: list[float], denominators: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def _steady_the_allocator() -> None:
+    """Have glibc keep freed blocks of up to 32 MB, for every contender alike.
+
+    Its own rule depends on a process's history: a 4 MB output may or may not be mapped anew at
+    each call, which changes the time tenfold.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _host_seconds(call: Call, repeats: int) -> float:

@@ -35,9 +35,9 @@ def hardtanh(x: Value, min_val: Threshold = -1.0, max_val: Threshold = 1.0) -> V
 
 
 def _leak(x: Value, slope: Value) -> Value:
-    # A slope of 0 is a flat piece, which is +0 even at -inf.
-    line = ops.fma(x, slope, 0)
-    return ops.where(x > 0, x, ops.where((line != line) & (x == -math.inf), 0, line))
+    # A slope of 0 is a flat piece: +0, even at -inf.
+    limit = ops.where(slope > 0, -math.inf, ops.where(slope < 0, math.inf, 0))
+    return ops.where(x > 0, x, ops.where(x == -math.inf, limit, ops.fma(x, slope, 0)))
 
 
 @builtin(positional_inplace=True)

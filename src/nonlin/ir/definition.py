@@ -137,6 +137,8 @@ class Definition:
         for name in choices.keys() & numeric:
             raise TypeError(f"{self.name}: {name} is an argument of the kernel, not of its source")
         formula = self.bind(self.defaults(**dict.fromkeys(numeric, 1.0), **choices)).formula
+        if not choices:
+            return formula
         name = "_".join([self.name, *map(str, choices.values())])
         return Formula(name, formula.arity, formula.outputs, formula.scalar_names)
 

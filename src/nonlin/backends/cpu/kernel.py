@@ -10,6 +10,7 @@ from nonlin.backends.cpu.lookup import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import runtime
 from nonlin.backends.cpu.runtime.job import pack_job
+from nonlin.backends.cpu.runtime.walk import CACHE_LINE, TILE_WIDTH
 from nonlin.backends.cpu.target import host
 from nonlin.backends.layout import Loops
 from nonlin.ir.lower import Program
@@ -38,11 +39,32 @@ def prepare(program: Program, loops: Loops, scalars: Sequence[float]) -> Job:
         if "cpu" not in program.compiled:
             program.compiled["cpu"] = Code(emit_loop(program, host()), host(), "loop")
     grain = 16 if len(program.nodes) < 20 else 8
-    return Job(program.compiled["cpu"], grain, len(program.input_dtypes), loops, arguments)
+    return Job(program.compiled["cpu"], grain, len(program.input_dtypes), _tiled(loops), arguments)
 
 
 def prepare_lookup(table: bytes, loops: Loops) -> Job:
     return Job(_lookup_code(), 64, 1, loops, table)
+
+
+def _tiled(loops: Loops) -> Loops:
+    """Cut long rows short if an operand lies across them, so that its cache lines are used up."""
+    length, width = loops.shape[0], TILE_WIDTH
+    across = [
+        strides.index(size)
+        for strides, size in zip(loops.strides, loops.sizes, strict=True)
+        if size in strides and abs(strides[0]) >= CACHE_LINE
+    ]
+    if (
+        length % width or length == width or not across or 0 in loops.sizes
+    ):  # a mask's bits fix the order
+        return loops
+    rest = [axis for axis in range(1, len(loops.shape)) if axis != across[0]]
+
+    def arranged(values: Sequence[int], inner: int, outer: int) -> tuple[int, ...]:
+        return inner, values[across[0]], outer, *(values[axis] for axis in rest)
+
+    strides = tuple(arranged(each, each[0], each[0] * width) for each in loops.strides)
+    return Loops(arranged(loops.shape, width, length // width), strides, loops.sizes)
 
 
 @cache

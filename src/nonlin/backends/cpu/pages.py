@@ -3,7 +3,7 @@
 import ctypes
 import sys
 
-WORTHWHILE = 4 << 20
+WORTHWHILE = 8 << 20
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
 

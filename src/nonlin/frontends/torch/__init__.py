@@ -9,10 +9,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from nonlin.frontends.torch.frontend import FRONTEND
-from nonlin.frontends.torch.shortcut import shortcut
+from nonlin.frontends.torch.shortcut import shortcut, wider_shortcut
 from nonlin.ir.definition import Definition
 
-__all__ = ["FRONTEND", "enter", "shortcut"]
+__all__ = ["FRONTEND", "enter", "shortcut", "wider_shortcut"]
 
 
 def enter(

@@ -24,7 +24,8 @@ class Field(IntEnum):
     OPERANDS = 3
     DEPTH = 4  # the number of loops
     STAGED = 5  # whether some operand's innermost stride is not its element size
-    SHAPE = 6
+    MASKED = 6  # whether some operand is a mask
+    SHAPE = 7
 
 
 class OperandField(IntEnum):
@@ -44,7 +45,7 @@ class FrameField(IntEnum):
 def pack_job(loop: int, grain: int, inputs: int, loops: Loops, arguments: bytes) -> bytes:
     """The outermost extent is left open, since the count of elements ends the walk."""
     staged = any(each[0] != size for each, size in zip(loops.strides, loops.sizes, strict=True))
-    words = [loop, grain, inputs, len(loops.sizes), len(loops.shape), staged]
+    words = [loop, grain, inputs, len(loops.sizes), len(loops.shape), staged, 0 in loops.sizes]
     words += [*loops.shape[:-1], ENDLESS]
     for operand, size in enumerate(loops.sizes):
         words += [size, loops.is_dense(operand), *loops.strides[operand]]

@@ -8,6 +8,7 @@ from nonlin.backends.cpu.runtime.builder import Function, Word
 from nonlin.backends.cpu.runtime.job import OperandField
 
 _CHUNK = 32  # bytes moved at a time
+TILE = 8  # rows and columns transposed at a time
 
 
 def locate(f: Function, base: Word, strides: Word, index: Word, depth: Word) -> Word:
@@ -33,7 +34,7 @@ def advance(f: Function, index: Word, shape: Word, elements: Word) -> None:
 
 def define_move(module: ir.Module) -> Function:
     """move(buffer, base, operand, shape, depth, start index, count, outward)."""
-    copy = _define_copy(module)
+    copy, transpose = _define_copy(module), _define_transpose(module)
     f = Function(module, "move", 8)
     buffer, base, operand, shape, depth, start, count, outward = f.args
     size, strides = operand[OperandField.SIZE], operand.slot(OperandField.STRIDES)
@@ -42,13 +43,42 @@ def define_move(module: ir.Module) -> Function:
         index[axis] = start[axis]
     done = f.variable(0)
     with f.repeat(lambda: done < count):
-        run = f.minimum(shape[0] - index[0], count - done)
+        run = f.variable(f.minimum(shape[0] - index[0], count - done))
         memory, staged = locate(f, base, strides, index, depth), buffer + done * size
         to = f.choose(outward, memory, staged), f.choose(outward, strides[0], size)
         source = f.choose(outward, staged, memory), f.choose(outward, size, strides[0])
-        f.call(copy, *to, *source, run, size)
+        is_tile = f.variable(0)
+        with f.when(run.equals(shape[0]) & outward.equals(0) & (run % TILE).equals(0)):
+            fits = (index[1] + TILE <= shape[1]) & (run * TILE <= count - done)
+            is_tile.set(fits & strides[1].equals(size) & strides[0].differs(size))
+        with f.when(is_tile):
+            f.call(transpose, staged, memory, strides[0], run, size)
+            run.set(run * TILE)
+        with f.when(is_tile.equals(0)):
+            f.call(copy, *to, *source, run, size)
         done.set(done + run)
         advance(f, index, shape, run)
+    f.leave()
+    return f
+
+
+def _define_transpose(module: ir.Module) -> Function:
+    """transpose(to, source, its stride, columns, element size) makes rows of TILE-deep columns."""
+    f = Function(module, "transpose", 5)
+    to, source, stride, columns, element_size = f.args
+    picks = [[k // 2 + half + k % 2 * TILE for k in range(TILE)] for half in (0, TILE // 2)]
+    low, high = map(ir.VectorType(ir.IntType(32), TILE), picks)
+    for size in (1, 2, 4, 8):
+        line = ir.VectorType(ir.IntType(8 * size), TILE)
+        with f.when(element_size.equals(size)), f.count(0, columns // TILE) as tile:
+            starts = [source + (tile * TILE + k) * stride for k in range(TILE)]
+            lines = [f.builder.load(each.pointer(line), align=1) for each in starts]
+            for _ in range(3):  # interleaving the two halves three times transposes 8 by 8
+                pairs = zip(lines[: TILE // 2], lines[TILE // 2 :], strict=True)
+                lines = [f.builder.shuffle_vector(*p, each) for p in pairs for each in (low, high)]
+            for row, values in enumerate(lines):
+                start = to + (columns * row + tile * TILE) * size
+                f.builder.store(values, start.pointer(line), align=1)
     f.leave()
     return f
 

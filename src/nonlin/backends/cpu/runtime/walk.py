@@ -15,10 +15,13 @@ from llvmlite import ir
 from nonlin.backends.cpu.loop import STEP
 from nonlin.backends.cpu.runtime.builder import WORD, Function, Word
 from nonlin.backends.cpu.runtime.job import UNIT, Field, FrameField, OperandField
-from nonlin.backends.cpu.runtime.staging import advance, define_move, locate
+from nonlin.backends.cpu.runtime.staging import TILE, advance, define_move, locate
 from nonlin.backends.cpu.target import Target
 
-BLOCK = 256  # elements in a buffer
+BLOCK = 512  # elements in a buffer
+TILE_WIDTH = BLOCK // TILE  # the longest rows of which a buffer holds enough to transpose
+CACHE_LINE = 64
+_PREFETCHED = 1024  # bytes at the start of a row
 _BYTE = ir.IntType(8)
 
 
@@ -31,7 +34,8 @@ def define_walk(module: ir.Module, target: Target) -> Function:
     inputs, operands, depth = job[Field.INPUTS], job[Field.OPERANDS], job[Field.DEPTH]
     shape = job.slot(Field.SHAPE)
     position, end = f.variable(first * UNIT), f.minimum(last * UNIT, frame[FrameField.COUNT])
-    index, addresses = f.stack(depth), f.stack(operands)
+    index = f.stack(depth)
+    addresses, steps, ends = (f.stack(operands) for _ in range(3))
     buffers = (f.stack(operands * BLOCK + 8) + 63) & -64
 
     def record(operand: Word) -> Word:
@@ -49,15 +53,43 @@ def define_walk(module: ir.Module, target: Target) -> Function:
             pair = bases[operand] + position // 8, buffer(operand)
             _copy_bits(f, *(pair if outward else pair[::-1]), count)
 
-    with f.count(0, depth) as axis:
-        index[axis] = 0
-    advance(f, index, shape, position)
-    with _default_float_mode(f, target), f.repeat(lambda: position < end):
+    def whole_rows() -> Word:
+        """Run the loop on each row that lies ahead in this plane, and give the elements done."""
+        rows, length = f.minimum(shape[1] - index[1], (end - position) // shape[0]), shape[0]
+        body = length & -STEP
+        with f.count(0, operands) as operand:
+            strides, size = (
+                record(operand).slot(OperandField.STRIDES),
+                record(operand)[OperandField.SIZE],
+            )
+            start = locate(f, bases[operand], strides, index, depth)
+            addresses[operand] = f.choose(size, start, start + position // 8)
+            steps[operand] = f.choose(size, strides[1], length // 8)
+        with f.count(0, rows):
+            # The processor's own prefetcher loses track at each gap between rows.
+            with f.count(0, inputs) as operand:
+                start = addresses[operand] + steps[operand] * 2
+                head = f.minimum(record(operand)[OperandField.SIZE] * length, _PREFETCHED)
+                with f.count(0, head // CACHE_LINE) as line:
+                    _prefetch(f, start + line * CACHE_LINE)
+            f.call(job[Field.LOOP], body, addresses, record(operands))
+            with f.when(body < length):
+                with f.count(0, operands) as operand:
+                    last_step = record(operand)[OperandField.SIZE] * (length - STEP)
+                    ends[operand] = addresses[operand] + last_step
+                f.call(job[Field.LOOP], STEP, ends, record(operands))
+            with f.count(0, operands) as operand:
+                addresses[operand] = addresses[operand] + steps[operand]
+        return rows * length
+
+    def stretch() -> Word:
+        """Run the loop once, on part of a row or on pieces of several, and give the elements done."""
         run = f.minimum(shape[0] - index[0], end - position)
-        in_row = (run >= STEP) & (shape[0] >= 2 * STEP)
+        in_row = (run >= STEP) & long_rows
         along = f.choose(job[Field.STAGED], f.minimum(run, BLOCK), run) & -STEP
-        across = f.minimum(end - position, f.choose(shape[0] >= 2 * STEP, STEP, BLOCK))
-        count = f.choose(in_row, along, across)
+        # A mask needs every stretch to start on a byte, so there the seam goes on to a full step.
+        seam = f.choose(job[Field.MASKED], STEP, run)
+        count = f.choose(in_row, along, f.minimum(end - position, f.choose(long_rows, seam, BLOCK)))
         whole = (count % STEP).equals(0)
         with f.count(0, operands) as operand:
             fields = record(operand)
@@ -73,15 +105,36 @@ def define_walk(module: ir.Module, target: Target) -> Function:
                     with f.when(operand < inputs):
                         transfer(operand, count, outward=False)
         f.call(job[Field.LOOP], (count + (STEP - 1)) & -STEP, addresses, record(operands))
-        with (
-            f.count(inputs, operands) as operand,
-            f.when(addresses[operand].equals(buffer(operand))),
-        ):
-            transfer(operand, count, outward=True)
-        position.set(position + count)
-        advance(f, index, shape, count)
+        with f.count(inputs, operands) as operand:
+            with f.when(addresses[operand].equals(buffer(operand))):
+                transfer(operand, count, outward=True)
+        return count
+
+    # A row's last step may go back over elements already done, unless that would reread an output.
+    may_repeat = f.variable(job[Field.MASKED].equals(0))
+    with f.count(0, inputs) as source, f.count(inputs, operands) as result:
+        may_repeat.set(may_repeat & bases[source].differs(bases[result]))
+    long_rows = shape[0] >= f.choose(job[Field.STAGED], TILE_WIDTH + 1, STEP)
+    by_rows = long_rows & job[Field.STAGED].equals(0) & ((shape[0] % STEP).equals(0) | may_repeat)
+
+    with f.count(0, depth) as axis:
+        index[axis] = 0
+    advance(f, index, shape, position)
+    with _default_float_mode(f, target), f.repeat(lambda: position < end):
+        done = f.variable(0)
+        with f.when(by_rows & index[0].equals(0) & (shape[0] <= end - position)):
+            done.set(whole_rows())
+        with f.when(done.equals(0)):
+            done.set(stretch())
+        position.set(position + done)
+        advance(f, index, shape, done)
     f.leave()
     return f
+
+
+def _prefetch(f: Function, address: Word) -> None:
+    options = map(ir.IntType(32), (0, 3, 1))  # for reading, into every cache, as data
+    f.intrinsic("llvm.prefetch.p0", ir.VoidType(), address.pointer(_BYTE), *options)
 
 
 def _copy_bits(f: Function, to: Word, source: Word, count: Word) -> None:
