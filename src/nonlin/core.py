@@ -58,7 +58,7 @@ class Activation:
             found = getattr(found, name, None)
         # Before protocol 4 a dotted name is looked up through its owner, which would recurse.
         if found is self and (self.__module__ != "__main__" or protocol < 4):
-            return self.__qualname__
+            return str(self.__qualname__)
         function, rule = self._definition.function, self._definition.rule
         if found is self:
             function, rule = self._function, self._rule

@@ -52,7 +52,9 @@ def picture(text: str) -> Path:
     return path
 
 
-def add_selection(parser: argparse.ArgumentParser, directions: tuple[str, ...]) -> None:
+def add_selection(
+    parser: argparse.ArgumentParser, directions: tuple[str, ...], plotted: str
+) -> None:
     """The options that `audit` and `bench` have in common."""
     parser.add_argument("activations", nargs="*", type=variant, metavar="activation")
     parser.add_argument(
@@ -61,6 +63,15 @@ def add_selection(parser: argparse.ArgumentParser, directions: tuple[str, ...]) 
     parser.add_argument("--dtype", nargs="+", type=dtype, help=", ".join(FLOATS))
     parser.add_argument("--direction", nargs="+", choices=directions, default=directions)
     parser.add_argument("--device", choices=("cpu", "cuda", "mps"), default="cpu")
+    default = Path(f"{parser.prog.split()[-1]}.png")
+    parser.add_argument(
+        "--plot",
+        nargs="?",
+        type=picture,
+        const=default,
+        metavar="FILE",
+        help=f"draw {plotted} (default: {default})",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 

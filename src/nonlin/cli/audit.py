@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import asdict
-from pathlib import Path
 
 from tqdm import tqdm
 
@@ -21,19 +20,11 @@ from nonlin.extras import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_selection(parser, ("forward", "backward"))
+    arguments.add_selection(parser, ("forward", "backward"), "the curves and errors")
     parser.add_argument("--library", choices=("nonlin", "torch"), default="nonlin")
     parser.add_argument("--exhaustive", action="store_true", help="all 2^32 float32 inputs")
     parser.add_argument(
         "--samples", type=arguments.count, help="default: 2^22 in float32, 4096 in float64"
-    )
-    parser.add_argument(
-        "--plot",
-        nargs="?",
-        type=arguments.picture,
-        const=Path("audit.png"),
-        metavar="FILE",
-        help="draw the curves and errors (default: audit.png)",
     )
 
 

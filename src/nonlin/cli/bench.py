@@ -6,7 +6,6 @@ import argparse
 import importlib.util
 import itertools
 import os
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -27,7 +26,7 @@ _PACKAGES = {"compile": "torch", "numpy": "scipy"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_selection(parser, ("forward", "both"))
+    arguments.add_selection(parser, ("forward", "both"), "throughput against size")
     parser.add_argument("--size", nargs="+", type=arguments.count, help="elements (default: 2^20)")
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=["contiguous"])
     parser.add_argument(
@@ -39,14 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=arguments.count, help="for every library alike")
     parser.add_argument("--rounds", type=arguments.count, default=9)
     parser.add_argument("--case", nargs="+", choices=CASES, help="run these instead")
-    parser.add_argument(
-        "--plot",
-        nargs="?",
-        type=arguments.picture,
-        const=Path("bench.png"),
-        metavar="FILE",
-        help="draw throughput against size (default: bench.png)",
-    )
     group = parser.add_argument_group("a whole model, stock and patched")
     group.add_argument("--model", metavar="NAME", help="a Hugging Face name or folder")
     models.add_model_arguments(group)

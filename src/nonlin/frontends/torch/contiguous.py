@@ -112,8 +112,8 @@ class MaskedActivation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Any, through_link: Any) -> tuple[Tensor | None, None]:
         prepared, shape = ctx.prepared, ctx.shape
-        saved = () if incoming is None else ctx.saved_tensors
-        inputs = (address_of(saved[0]), address_of(incoming)) if saved else (0,)
+        saved: Any = () if incoming is None else ctx.saved_tensors
+        inputs = (address_of(saved[0]), address_of(incoming)) if saved else (0, 0)
         if is_grad_enabled() or 0 in inputs:
             strides, task = layout.dense_strides(shape, [0] * len(shape)), prepared.masked_task
             (dx,) = eager.masked_gradients(task, saved, shape, strides, incoming, through_link)

@@ -83,7 +83,7 @@ def define_walk(module: ir.Module, target: Target) -> Function:
         return rows * length
 
     def stretch() -> Word:
-        """Run the loop once, on part of a row or on pieces of several, and give the elements done."""
+        """Run the loop once, on part of a row or pieces of several, and give the elements done."""
         run = f.minimum(shape[0] - index[0], end - position)
         in_row = (run >= STEP) & long_rows
         along = f.choose(job[Field.STAGED], f.minimum(run, BLOCK), run) & -STEP
