@@ -16,7 +16,7 @@ from nonlin.frontends.task import Task
 from nonlin.frontends.torch import kernels
 
 CASES = 100_000 if os.environ.get("NONLIN_STRESS") else 2_000
-ROOM = 1 << 22
+ROOM = 1 << 25
 
 
 class Fenced:

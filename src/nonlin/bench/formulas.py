@@ -50,7 +50,7 @@ def _written_out(m: Any) -> Functions:
         "hardtanh": lambda x: m.clip(x, -1, 1),
         "leaky_relu": lambda x: m.maximum(x, 0.01 * x),
         "prelu": lambda x: m.maximum(x, 0.25 * x),
-        "threshold": lambda x: m.where(x > 0.5, x, -2),
+        "threshold": lambda x: m.where(x > 0.5, x, x.dtype.type(-2)),
         "hardshrink": lambda x: x * (abs(x) > 0.5),
         "softshrink": lambda x: x - m.clip(x, -0.5, 0.5),
         "hardsigmoid": lambda x: m.clip(x + 3, 0, 6) / 6,
