@@ -117,7 +117,7 @@ def billion(rounds: int) -> list[Row]:
         ours = step(activations["hardshrink"], backward)
         theirs = step(torch.nn.functional.hardshrink, backward)
         label = _label("hardshrink", "float32", x.numel(), "both" if backward else "forward")
-        rows.append(compare(label, ours, {"torch": theirs}, {}, min(rounds, 3)))
+        rows.append(compare(label, ours, {"torch": theirs}, {}, rounds))
     rows[-1]["saved_bytes"] = {"nonlin": saved_bytes(ours), "torch": saved_bytes(theirs)}
     if sys.platform == "linux":
         rows[-1]["peak_bytes"] = {"nonlin": _peak_growth(ours), "torch": _peak_growth(theirs)}
