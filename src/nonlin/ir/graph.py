@@ -7,7 +7,7 @@ Leaves
     real, truth, integer    constants
 Reals       add sub mul div neg abs sqrt fma select
 Booleans    lt le eq (false at NaN), and or not
-Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd isub iand ior
+Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd iand ior
 Before lowering only
     call            the Composite `attr`, applied to the arguments
     threshold       the argument, rounded to the dtype of the result
@@ -40,7 +40,7 @@ class Kind(Enum):
 
 _KINDS = {
     **dict.fromkeys(("flag", "truth", "lt", "le", "eq", "and", "or", "not"), Kind.BOOL),
-    **dict.fromkeys(("integer", "to_bits", "shl", "shr", "iadd", "isub", "iand", "ior"), Kind.BITS),
+    **dict.fromkeys(("integer", "to_bits", "shl", "shr", "iadd", "iand", "ior"), Kind.BITS),
 }
 
 

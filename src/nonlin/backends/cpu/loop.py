@@ -25,7 +25,6 @@ _BINARY = {
     "shl": "shl",
     "shr": "lshr",
     "iadd": "add",
-    "isub": "sub",
     "iand": "and",
     "ior": "or",
 }
