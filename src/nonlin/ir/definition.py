@@ -113,7 +113,7 @@ class Definition:
         if len(leading) > len(names) or any(name in given for name in names[: len(leading)]):
             raise TypeError(f"{self.name} takes one value for each of its parameters: {names}")
         given.update(zip(names, leading, strict=False))
-        for name in given.keys() - names:
+        for name in [name for name in given if name not in names]:
             raise TypeError(f"{self.name} has no parameter {name!r}; it has {names or 'none'}")
         values = tuple(given.get(each.name, each.default) for each in self.parameters)
         for name, value in zip(names, values, strict=True):
