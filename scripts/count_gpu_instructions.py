@@ -9,8 +9,8 @@ import re
 import sys
 
 from nonlin.backends.cuda.compiler import compile_for
-from nonlin.backends.cuda.dialect import CUDA
-from nonlin.backends.gpu import plan, signature
+from nonlin.backends.cuda.cuda_c import CUDA
+from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.printer import print_kernels
 from nonlin.catalog import find_variant
 from nonlin.dtypes import BFLOAT16, FLOAT32, MASK
@@ -40,7 +40,7 @@ def counts(program):
     instructions = re.findall(r"(?:^|[{;])\s*(?:@\S+ )?([a-z][\w.]*)(?=[^;]*;)", body, re.M)
     accesses = re.findall(r"\b(?:ld|st)\.global\.(?:v(\d)\.)?[a-z](\d+)", body)
     moved = sum(int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses)
-    elements = plan.elements_per_thread(program, "contiguous")
+    elements = grid.elements_per_thread(program, "contiguous")
     return f"{moved / elements:g}", f"{len(instructions) / elements:.1f}", registers
 
 

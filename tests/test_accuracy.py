@@ -8,14 +8,14 @@ from support.arrays import all_values, every_dtype, every_variant, sample, to_nu
 
 import nonlin
 from nonlin import ops
-from nonlin.audit.errors import Check, distance_and_unit
-from nonlin.audit.inputs import inputs_for, special_values
-from nonlin.audit.measure import measure
-from nonlin.audit.references import FACTORS, REFERENCES
-from nonlin.audit.subjects import Subject
-from nonlin.audit.truth import Truth
 from nonlin.catalog import VARIANTS
 from nonlin.dtypes import FLOAT32, FLOATS
+from nonlin.tools.audit.errors import Check, distance_and_unit
+from nonlin.tools.audit.inputs import inputs_for, special_values
+from nonlin.tools.audit.measure import measure
+from nonlin.tools.audit.references import FACTORS, REFERENCES
+from nonlin.tools.audit.subjects import Subject
+from nonlin.tools.audit.truth import Truth
 
 PIECEWISE_LINEAR = [name for name, each in REFERENCES.items() if each.bound == 1]
 

@@ -24,9 +24,8 @@ LAYERS = [
     ["core"],
     ["definitions"],
     ["nn", "catalog", "reports"],
-    ["models", "audit"],
-    ["bench"],
-    ["cli"],
+    ["models"],
+    ["tools"],
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}

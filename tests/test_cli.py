@@ -10,11 +10,11 @@ import pytest
 
 import nonlin
 from nonlin import catalog, ops
-from nonlin.audit.inputs import inputs_for
-from nonlin.bench import formulas
-from nonlin.bench.peers import PEERS
-from nonlin.cli import main
 from nonlin.dtypes import FLOAT32
+from nonlin.tools.audit.inputs import inputs_for
+from nonlin.tools.bench import formulas
+from nonlin.tools.bench.peers import PEERS
+from nonlin.tools.cli import main
 
 QUICK = ["--size", "4096", "--rounds", "1"]
 

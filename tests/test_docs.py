@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import nonlin
-from nonlin import cli
+from nonlin.tools import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +22,7 @@ def blocks(page, language):
 
 @every_page
 def test_python_blocks_run(page, monkeypatch):
-    monkeypatch.setattr("nonlin.backends.cpu.threads.cell.value", 0)
+    monkeypatch.setattr("nonlin.backends.threads.cell.value", 0)
     scope = {"__name__": "manual"}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), scope)
@@ -32,7 +32,7 @@ def test_python_blocks_run(page, monkeypatch):
 def test_commands_are_accepted(page, monkeypatch):
     """The quick ones run. Measurements, which take minutes or a download, are only parsed."""
     if page.name != "command-line.md":
-        for command in (cli.bench, cli.audit):
+        for command in (cli.bench_command, cli.audit_command):
             monkeypatch.setattr(command, "run", lambda args: 0)
     monkeypatch.setattr(sys, "argv", ["nonlin"])
     for line in "".join(blocks(page, "sh")).splitlines():

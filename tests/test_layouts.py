@@ -114,7 +114,7 @@ def test_output_keeps_the_memory_order(variant, device):
 def test_thread_count_changes_no_bit(threads, monkeypatch):
     x = sample((611, 733), specials=True)[:, 2:]
     expected = np.stack([nonlin.gelu(row) for row in x])
-    monkeypatch.setattr("nonlin.backends.cpu.threads.cell.value", 0)
+    monkeypatch.setattr("nonlin.backends.threads.cell.value", 0)
     nonlin.set_num_threads(threads)
     assert nonlin.get_num_threads() == threads
     assert_same_bits(nonlin.gelu(x), expected)

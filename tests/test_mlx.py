@@ -75,7 +75,7 @@ def test_values_and_gradients_have_numpys_bits(variant, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @every_variant
 def test_the_replay_keeps_the_tails(variant, dtype, monkeypatch):
-    monkeypatch.setattr(paths.reading, "evaluate", lambda arrays: False)
+    monkeypatch.setattr(paths.mlx_private, "evaluate", lambda arrays: False)
     inputs, dy = arguments_of(variant, dtype)
     arrays = list(map(to_mlx, inputs))
     got = [variant(*arrays), variant.backward(to_mlx(dy), *arrays)]

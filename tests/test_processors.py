@@ -10,17 +10,18 @@ from llvmlite import ir
 from support.arrays import DTYPES, all_values, assert_same_bits, numpy_dtype, sample
 from support.tools import need_program
 
-from nonlin.audit.inputs import inputs_for, special_values
-from nonlin.backends.cpu import jit, kernel
+from nonlin.backends.cpu import kernel
 from nonlin.backends.cpu.lookup import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import emit_runtime
 from nonlin.backends.cpu.runtime.job import UNIT, pack_job
 from nonlin.backends.cpu.runtime.walk import define_walk
-from nonlin.backends.cpu.target import Target, host
 from nonlin.backends.layout import Loops
+from nonlin.backends.native import jit
+from nonlin.backends.native.target import Target, host
 from nonlin.catalog import VARIANTS
 from nonlin.dtypes import BYTE, FLOATS, MASK
+from nonlin.tools.audit.inputs import inputs_for, special_values
 
 X86 = "x86_64-unknown-linux-gnu"
 V3 = frozenset(["avx", "avx2", "fma", "f16c", "bmi", "bmi2"])

@@ -6,9 +6,9 @@ import torch
 from support.arrays import every_unary
 
 import nonlin
-from nonlin.audit.references import REFERENCES
-from nonlin.audit.truth import true_values
 from nonlin.dtypes import FLOAT32
+from nonlin.tools.audit.references import REFERENCES
+from nonlin.tools.audit.truth import true_values
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantize")
 either_dtype = pytest.mark.parametrize("dtype", ["uint8", "int8"])

@@ -15,9 +15,9 @@ from support.arrays import (
 )
 
 import nonlin
-from nonlin.audit.inputs import special_values
 from nonlin.catalog import VARIANTS
 from nonlin.dtypes import FLOATS
+from nonlin.tools.audit.inputs import special_values
 
 NAN, INF = np.nan, np.inf
 LARGEST = float(np.finfo(np.float32).max)

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nonlin import definitions, ops
-from nonlin.backends.cpu.threads import get_num_threads, set_num_threads
+from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation, activation
 from nonlin.definitions import *  # noqa: F403  (the built-ins, and `activations`)
 from nonlin.ir.definition import Scalar, Threshold

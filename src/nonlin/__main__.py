@@ -1,5 +1,5 @@
 import sys
 
-from nonlin.cli import main
+from nonlin.tools.cli import main
 
 sys.exit(main())

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nonlin.backends.cpu.target import host
+from nonlin.backends.native.target import host
 
 JSON_FORMAT = 1
 

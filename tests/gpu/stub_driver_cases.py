@@ -24,7 +24,7 @@ import nonlin
 from nonlin.backends.cuda import device as cuda_device
 from nonlin.backends.cuda import kernel
 from nonlin.backends.cuda.compiler import compile_for
-from nonlin.backends.gpu.errors import KernelError
+from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from nonlin.frontends.torch import gpus
 

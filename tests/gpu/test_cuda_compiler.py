@@ -8,10 +8,10 @@ from support.tools import need_module
 
 import nonlin
 from nonlin.backends.cuda.compiler import architectures, compile_for
-from nonlin.backends.cuda.dialect import CUDA
+from nonlin.backends.cuda.cuda_c import CUDA
 from nonlin.backends.gpu import signature
-from nonlin.backends.gpu.errors import KernelError
 from nonlin.backends.gpu.printer import print_kernels
+from nonlin.backends.protocol import KernelError
 from nonlin.catalog import VARIANTS
 from nonlin.dtypes import FLOAT16, FLOAT64, FLOATS, MASK
 

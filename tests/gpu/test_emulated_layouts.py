@@ -12,7 +12,7 @@ from support.emulation.programs import DTYPES, programs_of
 from support.emulation.shaders import TorchLibrary
 
 import nonlin
-from nonlin.backends.gpu import plan, signature
+from nonlin.backends.gpu import grid, signature
 from nonlin.backends.layout import Loops
 from nonlin.dtypes import FLOAT16, MASK
 from nonlin.frontends.numpy import TO_NUMPY
@@ -159,8 +159,8 @@ def test_the_end_of_an_array_of_more_than_2_to_the_32_elements(target, row):
     shape = (skipped + present,) if row is None else (row, (skipped + present) // row)
     strides = [(2, 2 * 4096 * step), (2, 2 * 4096), (0, 0)]
     loops = Loops(shape, tuple(each[: len(shape)] for each in strides), (2, 2, 0))
-    planned = plan.plan_launch(program, loops, (1.5,), 2**31)
-    first = plan.thread_count(program, planned.kernel, skipped)
+    planned = grid.plan_launch(program, loops, (1.5,), 2**31)
+    first = grid.thread_count(program, planned.kernel, skipped)
     threads = planned.batches[-1][1]
     assert planned.batches[-1][0] == first >= 2**32
 
@@ -193,4 +193,4 @@ def test_a_layout_too_long_for_the_arguments_is_refused():
     program = programs_of(nonlin.activation(wide)._definition.generic_formula(), FLOAT16)[1]
     loops = Loops((2,) * 16, ((4,) * 16,) * 29, (2,) * 29)
     with pytest.raises(ValueError, match="29 arrays with 16 axes"):
-        plan.plan_launch(program, loops, (), 2**31)
+        grid.plan_launch(program, loops, (), 2**31)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support.tools import run_python
 
-from nonlin.backends.cpu.target import Target, host
-from nonlin.cli import info, main
+from nonlin.backends.native.target import Target, host
 from nonlin.frontends.torch import devices, gpus
+from nonlin.tools.cli import info_command, main
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_every_library_has_a_path(printed):
 
 
 def test_what_is_missing_and_what_that_costs(printed, monkeypatch):
-    monkeypatch.setattr(info, "host", lambda: Target("x86_64-linux", "core2", frozenset()))
+    monkeypatch.setattr(info_command, "host", lambda: Target("x86_64-linux", "core2", frozenset()))
     monkeypatch.setattr(devices, "parallel_for", 0)
     text = printed()
     assert re.search("lacks FMA and F16C.*same bits, but slow", text)
@@ -50,7 +50,7 @@ def test_with_no_framework_installed():
     text = run_python("""
         import sys
         sys.modules.update(dict.fromkeys(["torch", "jax", "jaxlib", "mlx", "cuda", "scipy"]))
-        from nonlin.cli import main
+        from nonlin.tools.cli import main
         assert main(["info"]) == main(["source", "relu", "--target", "cuda"]) == 0
     """)
     assert text.count("not installed") == 3

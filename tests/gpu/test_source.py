@@ -12,7 +12,7 @@ from support.tools import need_module
 
 import nonlin
 from nonlin.backends.cuda.compiler import compile_for
-from nonlin.cli import main
+from nonlin.tools.cli import main
 
 
 def threads_by_header(source, kernel, count):

@@ -8,9 +8,14 @@ import torch
 from support.models import HIDDEN, language_model
 from support.tools import need_module
 
-from nonlin.bench.model_steps import held_after
-from nonlin.bench.models import add_model_arguments, format_model, measure_model, run_model
 from nonlin.dtypes import BFLOAT16, FLOAT32
+from nonlin.tools.bench.model_report import (
+    add_model_arguments,
+    format_model,
+    measure_model,
+    run_model,
+)
+from nonlin.tools.bench.model_steps import held_after
 
 
 @pytest.fixture(scope="module")

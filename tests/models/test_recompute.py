@@ -20,7 +20,7 @@ from support.models import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from nonlin.bench.model_steps import held_after
+from nonlin.tools.bench.model_steps import held_after
 
 OUTPUT_BYTES = 32 * HIDDEN * 4
 

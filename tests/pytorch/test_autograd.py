@@ -11,8 +11,8 @@ from support.autograd import saved_tensors
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
-from nonlin.audit.references import REFERENCES
 from nonlin.catalog import UNARY
+from nonlin.tools.audit.references import REFERENCES
 
 either_layout = pytest.mark.parametrize("arrange", [lambda x: x, torch.t], ids=["rows", "columns"])
 

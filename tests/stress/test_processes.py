@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.tools import run_python
 
-from nonlin.backends.cpu.threads import container_limits
+from nonlin.backends.threads import container_limits
 
 ROUNDS = 20 if os.environ.get("NONLIN_STRESS") else 1
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and Linux's limits")

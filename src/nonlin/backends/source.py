@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from nonlin.backends.cpu.loop import emit_loop
-from nonlin.backends.cpu.target import host
-from nonlin.backends.cuda.dialect import CUDA
+from nonlin.backends.cuda.cuda_c import CUDA
 from nonlin.backends.gpu.printer import print_kernels
-from nonlin.backends.metal.dialect import METAL
+from nonlin.backends.metal.msl import METAL
+from nonlin.backends.native.target import host
 from nonlin.dtypes import DType
 from nonlin.ir.formula import Formula
 

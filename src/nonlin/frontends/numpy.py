@@ -12,8 +12,8 @@ import numpy as np
 from nonlin.backends import layout
 from nonlin.backends.cpu import kernel
 from nonlin.backends.cpu.pages import advise_huge_pages
-from nonlin.backends.cpu.threads import get_num_threads
 from nonlin.backends.layout import Ints, View
+from nonlin.backends.threads import get_num_threads
 from nonlin.caching import remember
 from nonlin.dtypes import BFLOAT16, FLOATS, DType
 from nonlin.frontends.base import Frontend, halves

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nonlin import ops
-from nonlin.backends.gpu.errors import KernelError
+from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from nonlin.frontends.numpy import FRONTEND, TO_NUMPY
 from nonlin.frontends.task import Task

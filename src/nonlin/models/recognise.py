@@ -17,9 +17,9 @@ import nonlin.nn
 from nonlin.catalog import UNARY
 from nonlin.definitions import activations
 from nonlin.models import bytecode
-from nonlin.models.probe import Observation, Result, observe, trial_points
 from nonlin.models.report import LeftAlone
 from nonlin.models.swap import Swap
+from nonlin.models.trial import Observation, Result, observe, trial_points
 
 _NAMES = {
     getattr(library, name): name

@@ -10,13 +10,13 @@ import ctypes
 import numpy as np
 
 from nonlin.backends.cpu import kernel as cpu
-from nonlin.backends.cuda.dialect import CUDA
+from nonlin.backends.cuda.cuda_c import CUDA
 from nonlin.backends.cuda.kernel import MAX_THREADS
-from nonlin.backends.gpu import plan, signature
+from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.printer import print_kernels
 from nonlin.backends.layout import MASK_VIEW, plan_loops
 from nonlin.backends.metal import kernel as metal
-from nonlin.backends.metal.dialect import METAL
+from nonlin.backends.metal.msl import METAL
 from nonlin.dtypes import FLOAT64, MASK
 from nonlin.frontends.numpy import TO_NUMPY, view_of
 from support.emulation.build import build
@@ -65,7 +65,7 @@ class Emulator(Runner):
 
     def launch(self, program, loops, scalars, arrays):
         if self.target == "cuda":
-            planned = plan.plan_launch(program, loops, scalars, MAX_THREADS)
+            planned = grid.plan_launch(program, loops, scalars, MAX_THREADS)
             self.launch_cuda(program, planned, [each.ctypes.data for each in arrays])
             return
         if program not in self._shaders:
@@ -78,7 +78,7 @@ class Emulator(Runner):
     def launch_cuda(self, program, planned, addresses):
         kernel = self.kernels[program][signature.kernel_name(program, planned.kernel)]
         real = ctypes.c_double if program.compute is FLOAT64 else ctypes.c_float
-        layout = (ctypes.c_int64 * plan.layout_capacity(program))(*planned.layout)
+        layout = (ctypes.c_int64 * grid.layout_capacity(program))(*planned.layout)
         for first_thread, threads in planned.batches:
             arguments = [
                 *map(ctypes.c_void_p, addresses),
@@ -86,4 +86,4 @@ class Emulator(Runner):
                 *[layout] * bool(planned.layout),
                 *map(real, planned.uniforms),
             ]
-            kernel.run_on(arguments, plan.TILE, threads // plan.TILE)
+            kernel.run_on(arguments, grid.TILE, threads // grid.TILE)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
-from nonlin.backends.cpu.jit import Code, compile_lock
 from nonlin.backends.cpu.lookup import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import runtime
 from nonlin.backends.cpu.runtime.job import pack_job
 from nonlin.backends.cpu.runtime.walk import CACHE_LINE, TILE_WIDTH
-from nonlin.backends.cpu.target import host
 from nonlin.backends.layout import Loops
+from nonlin.backends.native.jit import Code, compile_lock
+from nonlin.backends.native.target import host
 from nonlin.ir.lower import Program
 
 

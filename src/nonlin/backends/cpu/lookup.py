@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nonlin.backends.cpu.loop import wrap_loop
-from nonlin.backends.cpu.target import Target
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
+from nonlin.backends.native.target import Target
 from nonlin.dtypes import BYTE
 
 

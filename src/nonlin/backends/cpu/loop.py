@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from nonlin.backends.cpu.target import Target
 from nonlin.backends.cpu.vectors import ELEMENTS, Vector, VectorWriter
+from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, MASK, DType
 from nonlin.ir.graph import Node
 from nonlin.ir.lower import Program

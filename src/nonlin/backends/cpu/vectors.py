@@ -6,7 +6,7 @@ import math
 import struct
 from typing import NamedTuple
 
-from nonlin.backends.cpu.target import Target
+from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, DType
 
 ELEMENTS = {FLOAT16: "i16", BFLOAT16: "i16", FLOAT32: "float", FLOAT64: "double"}

@@ -7,12 +7,12 @@ from functools import cache
 
 from llvmlite import ir
 
-from nonlin.backends.cpu import threads
-from nonlin.backends.cpu.jit import Code
+from nonlin.backends import threads
 from nonlin.backends.cpu.runtime import runtime
-from nonlin.backends.cpu.runtime.builder import Function
 from nonlin.backends.cpu.runtime.job import FrameField
-from nonlin.backends.cpu.target import host
+from nonlin.backends.native.builder import Function
+from nonlin.backends.native.jit import Code
+from nonlin.backends.native.target import host
 
 # The versions of xla/ffi/api/c_api.h whose structures are laid out as below, in 8-byte words.
 KNOWN_VERSIONS = ((0, 3),)

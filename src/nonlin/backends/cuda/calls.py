@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from nonlin.backends.gpu.errors import KernelError
+from nonlin.backends.protocol import KernelError
 from nonlin.extras import require
 
 

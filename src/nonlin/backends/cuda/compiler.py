@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nonlin.backends.cuda.calls import api
-from nonlin.backends.gpu.errors import KernelError
+from nonlin.backends.protocol import KernelError
 
 OLDEST_ARCHITECTURE = 75
 

@@ -7,10 +7,10 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from nonlin.backends.cuda.cuda_c import CUDA
 from nonlin.backends.cuda.device import Device, get_device
-from nonlin.backends.cuda.dialect import CUDA
 from nonlin.backends.gpu import signature
-from nonlin.backends.gpu.plan import TILE, layout_capacity, plan_launch
+from nonlin.backends.gpu.grid import TILE, layout_capacity, plan_launch
 from nonlin.backends.gpu.printer import print_kernels
 from nonlin.backends.layout import Loops
 from nonlin.ir.lower import Program

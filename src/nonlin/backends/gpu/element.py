@@ -7,7 +7,7 @@ import sys
 
 from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.dialect import Dialect
-from nonlin.backends.gpu.signature import STORAGE, Operand
+from nonlin.backends.gpu.signature import STORAGE, Buffer
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, MASK, DType
 from nonlin.ir.graph import Kind, Node
 from nonlin.ir.lower import Program
@@ -99,7 +99,7 @@ def element_function(program: Program, dialect: Dialect) -> str:
     )
 
 
-def _declare(operand: Operand) -> str:
+def _declare(operand: Buffer) -> str:
     return f"{'bool' if operand.is_mask else STORAGE[operand.dtype]} {operand.name}"
 
 

@@ -18,7 +18,7 @@ STORAGE = {
 KERNELS = ("contiguous", "strided")
 
 
-class Operand(NamedTuple):
+class Buffer(NamedTuple):
     name: str
     dtype: DType
     is_input: bool
@@ -31,19 +31,19 @@ class Operand(NamedTuple):
         return f"{'const ' * self.is_input}{memory}{STORAGE[self.dtype]}* {self.name}"
 
 
-def inputs(program: Program) -> list[Operand]:
-    return [Operand(f"in{i}", dtype, True) for i, dtype in enumerate(program.input_dtypes)]
+def inputs(program: Program) -> list[Buffer]:
+    return [Buffer(f"in{i}", dtype, True) for i, dtype in enumerate(program.input_dtypes)]
 
 
-def outputs(program: Program) -> list[Operand]:
-    return [Operand(f"out{i}", dtype, False) for i, dtype in enumerate(program.output_dtypes)]
+def outputs(program: Program) -> list[Buffer]:
+    return [Buffer(f"out{i}", dtype, False) for i, dtype in enumerate(program.output_dtypes)]
 
 
-def operands(program: Program) -> list[Operand]:
+def operands(program: Program) -> list[Buffer]:
     return [*inputs(program), *outputs(program)]
 
 
-def arrays(program: Program) -> list[Operand]:
+def arrays(program: Program) -> list[Buffer]:
     """The operands that have strides."""
     return [each for each in operands(program) if not each.is_mask]
 

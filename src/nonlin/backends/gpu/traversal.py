@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.element import scalar_parameters
-from nonlin.backends.gpu.signature import STORAGE, Operand
+from nonlin.backends.gpu.signature import STORAGE, Buffer
 from nonlin.ir.lower import Program
 
 
@@ -27,7 +27,7 @@ class Traversal:
         texts = (self._group(), self._contiguous(), self._strided())
         return [self._structs(), *("\n".join(filter(str.strip, t.splitlines())) for t in texts)]
 
-    def _each(self, operands: Sequence[Operand], array: str, mask: str, joint: str | int) -> str:
+    def _each(self, operands: Sequence[Buffer], array: str, mask: str, joint: str | int) -> str:
         """A template for each operand, joined by a string or on lines with this indent."""
         texts = (
             mask.format(x=each.name)

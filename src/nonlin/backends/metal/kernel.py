@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nonlin.backends.gpu import signature
-from nonlin.backends.gpu.errors import KernelError
-from nonlin.backends.gpu.plan import TILE, plan_launch
+from nonlin.backends.gpu.grid import TILE, plan_launch
 from nonlin.backends.gpu.printer import print_kernels
 from nonlin.backends.layout import Loops
-from nonlin.backends.metal.dialect import METAL
+from nonlin.backends.metal.msl import METAL
+from nonlin.backends.protocol import KernelError
 from nonlin.ir.lower import Program
 from nonlin.locks import fork_safe_lock
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nonlin.backends.gpu import signature
-from nonlin.backends.metal.dialect import check_buffers, scalar_arguments
+from nonlin.backends.metal.msl import check_buffers, scalar_arguments
 from nonlin.ir.lower import Program
 
 

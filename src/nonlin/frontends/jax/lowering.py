@@ -17,8 +17,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
 from nonlin.backends.cpu import kernel, xla
-from nonlin.backends.cpu.jit import Code
 from nonlin.backends.layout import Loops
+from nonlin.backends.native.jit import Code
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.task import Task
 from nonlin.ir.interpret import FUNCTIONS, Library

@@ -10,14 +10,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from nonlin.backends.gpu import plan, signature
-from nonlin.backends.gpu.errors import KernelError
+from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.printer import print_library
 from nonlin.backends.metal import lazy
-from nonlin.backends.metal.dialect import METAL
+from nonlin.backends.metal.msl import METAL
+from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import FLOAT32, FLOATS, DType
 from nonlin.frontends import numpy, probe
-from nonlin.frontends.mlx import reading
+from nonlin.frontends.mlx import mlx_private
 from nonlin.frontends.task import Task
 from nonlin.ir.graph import node
 from nonlin.ir.interpret import Library, interpret
@@ -33,7 +33,7 @@ _SMALL = 8  # MLX puts an input of fewer elements in the constant address space
 def values(task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
     """The outputs for arrays of one shape. MLX must not try to differentiate them."""
     if mx.default_device().type == mx.cpu:
-        return _on_cpu(task, arrays) if reading.evaluate(arrays) else replay(task, arrays)
+        return _on_cpu(task, arrays) if mlx_private.evaluate(arrays) else replay(task, arrays)
     return on_metal(task, arrays) if _metal_works() else replay(task, arrays)
 
 
@@ -51,13 +51,13 @@ def on_metal(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
     kernel, uniforms = _metal_kernel(program, len(shape)), program.uniforms(task.scalars)
     if not count:
         return [mx.zeros(shape, TO_MLX[dtype]) for dtype in task.output_dtypes]
-    threads = plan.thread_count(program, "strided", count)
+    threads = grid.thread_count(program, "strided", count)
     outputs = kernel(
         inputs=[*map(_as_stored, arrays), *([mx.array(uniforms, mx.float32)] if uniforms else [])],
         output_shapes=[shape] * len(task.output_dtypes),
         output_dtypes=[_storage(dtype) for dtype in task.output_dtypes],
         grid=(min(threads, MAX_THREADS), -(-threads // MAX_THREADS), 1),
-        threadgroup=(plan.TILE, 1, 1),
+        threadgroup=(grid.TILE, 1, 1),
     )
     return [x.view(TO_MLX[dtype]) for x, dtype in zip(outputs, task.output_dtypes, strict=True)]
 

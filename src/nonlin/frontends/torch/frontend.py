@@ -16,7 +16,8 @@ from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
 from nonlin.frontends.base import Frontend, destination
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import context, eager, general, kernels, quantized
+from nonlin.frontends.torch import context, eager, general, kernels
+from nonlin.frontends.torch.codes import look_up, on_quantized_tensor
 from nonlin.frontends.torch.context import FROM_TORCH, TO_TORCH, needs_gradient
 from nonlin.ir.definition import Definition
 
@@ -34,7 +35,7 @@ class TorchFrontend(Frontend):
         x = inputs[0]
         if getattr(x, "is_quantized", False) and len(definition.inputs) == 1:
             out = destination(definition.name, x, options.get("out"), options.get("inplace", False))
-            return quantized.on_quantized_tensor(definition, x, parameters, out)
+            return on_quantized_tensor(definition, x, parameters, out)
         if definition.autocast and isinstance(x, Tensor) and options.get("out") is None:
             inputs = (
                 [_autocast(definition, x), *inputs[1:]] if not options.get("inplace") else inputs
@@ -78,7 +79,7 @@ class TorchFrontend(Frontend):
         return torch.split(packed, [packed.shape[axis] // 2] * 2, axis)
 
     def look_up(self, table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
-        return quantized.look_up(table, codes, out)
+        return look_up(table, codes, out)
 
     def evaluate(self, task: Task, arrays: Sequence[Tensor], shape: Ints) -> Sequence[Tensor]:
         arrays = _on_one_device(task.formula.name, arrays)

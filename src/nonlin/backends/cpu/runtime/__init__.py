@@ -9,12 +9,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from nonlin.backends.cpu.jit import Code, compile_lock
-from nonlin.backends.cpu.runtime.builder import Function
 from nonlin.backends.cpu.runtime.job import UNIT, Field, FrameField
 from nonlin.backends.cpu.runtime.pool import State, c_api, define_share
 from nonlin.backends.cpu.runtime.walk import define_walk
-from nonlin.backends.cpu.target import Target, host
+from nonlin.backends.native.builder import Function
+from nonlin.backends.native.jit import Code, compile_lock
+from nonlin.backends.native.target import Target, host
 
 _METH_FASTCALL = 0x80
 _UNITS_UNDER_GIL = 4  # for less work than this, handing the GIL over costs more than it frees

@@ -11,8 +11,8 @@ from enum import IntEnum
 
 from llvmlite import ir
 
-from nonlin.backends.cpu.runtime.builder import Function, Word
-from nonlin.backends.cpu.target import Target
+from nonlin.backends.native.builder import Function, Word
+from nonlin.backends.native.target import Target
 
 MAX_THREADS = 256
 _SPINS = 2000  # tens of microseconds: long enough to catch the next call of a loop

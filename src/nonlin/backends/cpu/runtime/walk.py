@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from nonlin.backends.cpu.loop import STEP
-from nonlin.backends.cpu.runtime.builder import WORD, Function, Word
 from nonlin.backends.cpu.runtime.job import UNIT, Field, FrameField, OperandField
 from nonlin.backends.cpu.runtime.staging import TILE, advance, define_move, locate
-from nonlin.backends.cpu.target import Target
+from nonlin.backends.native.builder import WORD, Function, Word
+from nonlin.backends.native.target import Target
 
 BLOCK = 512  # elements in a buffer
 TILE_WIDTH = BLOCK // TILE  # the longest rows of which a buffer holds enough to transpose

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nonlin.backends.gpu import plan, signature
+from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.element import bfloat16_by_integers
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -39,7 +39,7 @@ def check_buffers(program: Program, count: int) -> None:
 def _instructions(program: Program) -> list[str]:
     return [
         *["The buffer scalars holds u0 onward."] * bool(program.uniform_nodes),
-        f"Any threadgroup size will do; {plan.TILE} suits. Compile without fast math.",
+        f"Any threadgroup size will do; {grid.TILE} suits. Compile without fast math.",
     ]
 
 

@@ -9,19 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-Formula = Callable[[Any, Any], Any]
+Expression = Callable[[Any, Any], Any]
 
 
 class Reference(NamedTuple):
-    value: Formula
-    slope: Formula
+    value: Expression
+    slope: Expression
     bound: float = 4  # ULPs in float32 and float64
     slope_bound: float = 8
     root: float | None = None  # of the slope
     slope_at_nan: float = float("nan")
 
 
-def _piecewise(value: Formula, slope: Formula, slope_at_nan: float = 1) -> Reference:
+def _piecewise(value: Expression, slope: Expression, slope_at_nan: float = 1) -> Reference:
     return Reference(value, slope, 1, 1, None, slope_at_nan)
 
 
@@ -56,7 +56,7 @@ def _softplus(m: Any, x: Any) -> Any:
     return m.clip(x, 0, None) + m.log1p(m.exp(-abs(x)))
 
 
-def _self_gated(argument: Formula, rate: Formula, bound: float, root: float) -> Reference:
+def _self_gated(argument: Expression, rate: Expression, bound: float, root: float) -> Reference:
     def slope(m: Any, x: Any) -> Any:
         u = argument(m, x)
         return _sigmoid(m, u) + x * rate(m, x) * _sigmoid_slope(m, u)

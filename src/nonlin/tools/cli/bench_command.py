@@ -11,16 +11,16 @@ from typing import Any
 from tqdm import tqdm
 
 from nonlin import reports
-from nonlin.backends.cpu.threads import get_num_threads, set_num_threads
-from nonlin.bench import models, rows
-from nonlin.bench.cases import CASES
-from nonlin.bench.peers import PEERS
-from nonlin.bench.plot import plot
-from nonlin.bench.workload import LAYOUTS, Workload
+from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.catalog import UNARY, VARIANTS
-from nonlin.cli import arguments
 from nonlin.dtypes import BFLOAT16, FLOAT32
 from nonlin.extras import require
+from nonlin.tools.bench import model_report, rows
+from nonlin.tools.bench.cases import CASES
+from nonlin.tools.bench.peers import PEERS
+from nonlin.tools.bench.speed_plot import plot
+from nonlin.tools.bench.workload import LAYOUTS, Workload
+from nonlin.tools.cli import arguments
 
 _PACKAGES = {"compile": "torch", "numpy": "scipy"}
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", nargs="+", choices=CASES, help="run these instead")
     group = parser.add_argument_group("a whole model, stock and patched")
     group.add_argument("--model", metavar="NAME", help="a Hugging Face name or folder")
-    models.add_model_arguments(group)
+    model_report.add_model_arguments(group)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -58,8 +58,12 @@ def run(args: argparse.Namespace) -> int:
 
     content: dict[str, Any]
     if args.model:
-        content = models.run_model(args)
-        kind, text, packages = "model", models.format_model(content), ["torch", "transformers"]
+        content = model_report.run_model(args)
+        kind, text, packages = (
+            "model",
+            model_report.format_model(content),
+            ["torch", "transformers"],
+        )
     else:
         content = {"array": args.array, "rows": _measure(args)}
         kind, text = "bench", rows.format_rows(content["rows"])

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nonlin.audit.errors import Check
-from nonlin.audit.subjects import Subject
 from nonlin.catalog import Variant
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.extras import require
 from nonlin.frontends.numpy import TO_NUMPY
+from nonlin.tools.audit.errors import Check
+from nonlin.tools.audit.subjects import Subject
 
 _BINS = 200
 _CEILING = 1e8

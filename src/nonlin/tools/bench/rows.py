@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from nonlin import reports
-from nonlin.bench import peers, timing
-from nonlin.bench.timing import Call
-from nonlin.bench.workload import Workload
+from nonlin.tools.bench import peers, timing
+from nonlin.tools.bench.timing import Call
+from nonlin.tools.bench.workload import Workload
 
 Row = dict[str, Any]
 

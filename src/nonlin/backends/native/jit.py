@@ -6,7 +6,7 @@ import weakref
 
 import llvmlite.binding as llvm
 
-from nonlin.backends.cpu.target import Target
+from nonlin.backends.native.target import Target
 from nonlin.locks import fork_safe_lock
 
 compile_lock = fork_safe_lock()

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from nonlin import ops
-from nonlin.bench import peers, timing
-from nonlin.bench.rows import Row, compare, saved_bytes
-from nonlin.bench.timing import Call
-from nonlin.bench.workload import Workload
 from nonlin.catalog import VARIANTS
 from nonlin.core import activation
 from nonlin.definitions import activations
 from nonlin.dtypes import FLOAT32
 from nonlin.extras import require
+from nonlin.tools.bench import peers, timing
+from nonlin.tools.bench.rows import Row, compare, saved_bytes
+from nonlin.tools.bench.timing import Call
+from nonlin.tools.bench.workload import Workload
 
 _SIZE = 1 << 20
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from nonlin.bench.rows import Row
 from nonlin.extras import require
+from nonlin.tools.bench.rows import Row
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nonlin.audit.errors import Check
-from nonlin.audit.inputs import Inputs, special_values
-from nonlin.audit.subjects import Subject
-from nonlin.backends.cpu.threads import get_num_threads
+from nonlin.backends.threads import get_num_threads
 from nonlin.dtypes import FLOAT16
+from nonlin.tools.audit.errors import Check
+from nonlin.tools.audit.inputs import Inputs, special_values
+from nonlin.tools.audit.subjects import Subject
 
 _BATCH = 256  # blocks in flight
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import nonlin
 from nonlin import reports
-from nonlin.backends.cpu.target import host
+from nonlin.backends.native.target import host
 
-Row = tuple[str, str]  # a device, and its path
+Route = tuple[str, str]  # a device, and its path
 _REPLAYED = "replayed as PyTorch operations"
 
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _rows(
-    title: str, name: str, paths: Callable[[Any], Iterator[Row]]
+    title: str, name: str, paths: Callable[[Any], Iterator[Route]]
 ) -> Iterator[tuple[str, str, str]]:
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         yield title, "", "not installed"
@@ -47,11 +47,11 @@ def _rows(
         yield title, "", f"unusable: {' '.join(str(error).split())}"
 
 
-def _numpy(numpy: Any) -> Iterator[Row]:
+def _numpy(numpy: Any) -> Iterator[Route]:
     yield "cpu", "CPU kernels"
 
 
-def _torch(torch: Any) -> Iterator[Row]:
+def _torch(torch: Any) -> Iterator[Route]:
     from nonlin.frontends.torch import devices, gpus
 
     def path(kind: str, index: int, language: str) -> str:
@@ -71,14 +71,14 @@ def _torch(torch: Any) -> Iterator[Row]:
     yield "ROCm and others", _REPLAYED
 
 
-def _jax(jax: Any) -> Iterator[Row]:
+def _jax(jax: Any) -> Iterator[Route]:
     from nonlin.frontends.jax import describe_path
 
     yield "cpu", describe_path()
     yield "others", "replayed as jax.numpy operations"
 
 
-def _mlx(mx: Any) -> Iterator[Row]:
+def _mlx(mx: Any) -> Iterator[Route]:
     from nonlin.frontends.mlx.paths import describe_path
 
     for name in ("cpu", "gpu"):

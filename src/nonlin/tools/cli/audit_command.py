@@ -8,15 +8,15 @@ from dataclasses import asdict
 from tqdm import tqdm
 
 from nonlin import reports
-from nonlin.audit.errors import Check
-from nonlin.audit.inputs import inputs_for
-from nonlin.audit.measure import Finding, measure
-from nonlin.audit.plot import plot
-from nonlin.audit.subjects import Subject
 from nonlin.catalog import VARIANTS
-from nonlin.cli import arguments
 from nonlin.dtypes import FLOAT32, FLOATS
 from nonlin.extras import require
+from nonlin.tools.audit.error_plot import plot
+from nonlin.tools.audit.errors import Check
+from nonlin.tools.audit.inputs import inputs_for
+from nonlin.tools.audit.measure import Finding, measure
+from nonlin.tools.audit.subjects import Subject
+from nonlin.tools.cli import arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

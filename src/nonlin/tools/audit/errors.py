@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin.audit.inputs import other_factor
-from nonlin.audit.references import FACTORS, REFERENCES, Formula, Reference
-from nonlin.audit.subjects import Subject
-from nonlin.audit.truth import Truth, true_values
 from nonlin.catalog import Variant
 from nonlin.dtypes import FLOAT64, DType
+from nonlin.tools.audit.inputs import other_factor
+from nonlin.tools.audit.references import FACTORS, REFERENCES, Expression, Reference
+from nonlin.tools.audit.subjects import Subject
+from nonlin.tools.audit.truth import Truth, true_values
 
 _EXPONENT = np.uint64(0x7FF << 52)
 
@@ -55,7 +55,7 @@ class Check(NamedTuple):
 
     def _error(
         self,
-        formula: Formula,
+        formula: Expression,
         x: np.ndarray,
         result: np.ndarray,
         factor: Any,

@@ -61,7 +61,7 @@ def measure_model(
             raise ValueError(f"{option} must be at least {least}, not {value}")
     require("torch", extra="models")
     require("transformers", extra="models")
-    from nonlin.bench import model_loading, model_steps
+    from nonlin.tools.bench import model_loading, model_steps
 
     model = model_loading.load(name, dtype, device)
     inputs = model_loading.example_inputs(name, model, batch, length)

@@ -9,10 +9,15 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import nonlin
-from nonlin.cli import audit, bench, info, source
 from nonlin.extras import MissingExtraError
+from nonlin.tools.cli import audit_command, bench_command, info_command, source_command
 
-_COMMANDS = {"bench": bench, "audit": audit, "source": source, "info": info}
+_COMMANDS = {
+    "bench": bench_command,
+    "audit": audit_command,
+    "source": source_command,
+    "info": info_command,
+}
 
 
 class _Parser(argparse.ArgumentParser):

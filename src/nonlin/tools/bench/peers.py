@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.backends.cpu.threads import get_num_threads
-from nonlin.bench import formulas
-from nonlin.bench.timing import Call
-from nonlin.bench.workload import Workload
+from nonlin.backends.threads import get_num_threads
 from nonlin.dtypes import BFLOAT16, FLOAT64
 from nonlin.extras import require
+from nonlin.tools.bench import formulas
+from nonlin.tools.bench.timing import Call
+from nonlin.tools.bench.workload import Workload
 
 
 def with_autograd(work: Workload, function: Callable[..., Any]) -> Call:

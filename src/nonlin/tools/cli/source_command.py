@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from nonlin.backends.source import TARGETS
-from nonlin.cli import arguments
 from nonlin.dtypes import FLOAT32, FLOATS
+from nonlin.tools.cli import arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nonlin.backends.gpu import plan, signature
+from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.element import bfloat16_by_integers, scalar_parameters
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
@@ -55,15 +55,15 @@ def _narrow(kind: str) -> str:
 
 def _instructions(program: Program) -> list[str]:
     return [
-        f"Use blocks of {plan.TILE} threads and no shared memory. Pass layout by value, as",
-        f"{plan.layout_capacity(program)} 64-bit words of which the unused are ignored.",
+        f"Use blocks of {grid.TILE} threads and no shared memory. Pass layout by value, as",
+        f"{grid.layout_capacity(program)} 64-bit words of which the unused are ignored.",
         "Compile with NVRTC or nvcc for sm_75 or later, without --use_fast_math or --ftz=true.",
     ]
 
 
 def _entry_points(program: Program) -> str:
     layout = f"{signature.namespace(program)}_layout"
-    parts = [f"struct {layout} {{ long long words[{plan.layout_capacity(program)}]; }};"]
+    parts = [f"struct {layout} {{ long long words[{grid.layout_capacity(program)}]; }};"]
     for kernel in signature.KERNELS:
         parameters = [
             *(each.pointer("") for each in signature.operands(program)),
@@ -74,7 +74,7 @@ def _entry_points(program: Program) -> str:
         ]
         name, listed = signature.kernel_name(program, kernel), ",\n    ".join(parameters)
         parts.append(
-            f'extern "C" __global__ void __launch_bounds__({plan.TILE}) {name}(\n    {listed}) {{\n'
+            f'extern "C" __global__ void __launch_bounds__({grid.TILE}) {name}(\n    {listed}) {{\n'
             "  const long long block = blockIdx.x;\n"
             "  const long long worker = first_thread + block * blockDim.x + threadIdx.x;\n"
             f"  {signature.call(program, kernel, 'layout.words', signature.uniforms(program))}\n"

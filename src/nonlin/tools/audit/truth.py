@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin.audit.references import Formula
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.extras import require
+from nonlin.tools.audit.references import Expression
 
 
 class Truth(NamedTuple):
@@ -20,7 +20,7 @@ class Truth(NamedTuple):
     rest: np.ndarray | float = 0
 
 
-def true_values(formula: Formula, x: np.ndarray, dtype: DType, factor: Any = None) -> Truth:
+def true_values(formula: Expression, x: np.ndarray, dtype: DType, factor: Any = None) -> Truth:
     """`factor * formula(x)` for float64 arrays with no NaN. An infinity stands for the limit."""
     if dtype is not FLOAT64:
         values = formula(_numpy(), np.clip(x, -1e60, 1e60))

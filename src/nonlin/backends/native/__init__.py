@@ -1,0 +1,1 @@
+"""Machine code for this process: LLVM, and a small language for writing runtime functions."""

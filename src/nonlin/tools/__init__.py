@@ -1,0 +1,1 @@
+"""The audit, the benchmark, and the command line that runs them."""
