@@ -54,7 +54,7 @@ TRANSFORMS = {
 @pytest.fixture
 def replayed(monkeypatch):
     """The path of a GPU, or of a jaxlib that we do not know."""
-    monkeypatch.setattr("nonlin.backends.cpu.xla.KNOWN_VERSIONS", ())
+    monkeypatch.setattr("nonlin.frontends.jax.jax_private.has_known_ffi", lambda: False)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -50,13 +50,6 @@ def test_a_field_of_packed_records():
     assert not records["tag"].any()
 
 
-def test_a_masked_array_is_refused():
-    masked = np.ma.masked_less(sample(9), 0)
-    for call in (lambda: nonlin.relu(masked), lambda: nonlin.relu(masked.data.copy(), out=masked)):
-        with pytest.raises(TypeError, match="lose its mask"):
-            call()
-
-
 @pytest.mark.parametrize("name", nonlin.activations)
 def test_builtins_pickle_by_their_public_name(name):
     assert pickle.loads(pickle.dumps(getattr(nonlin, name))) is nonlin.activations[name]

@@ -1,5 +1,6 @@
 """Other instruction sets give this machine's bits, from vector code."""
 
+import ctypes
 import re
 import struct
 import subprocess
@@ -10,14 +11,14 @@ from llvmlite import ir
 from support.arrays import DTYPES, all_values, assert_same_bits, numpy_dtype, sample
 from support.tools import need_program
 
-from nonlin.backends.cpu import kernel
+from nonlin.backends.cpu import Cpu
 from nonlin.backends.cpu.lookup import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import emit_runtime
 from nonlin.backends.cpu.runtime.job import UNIT, pack_job
 from nonlin.backends.cpu.runtime.walk import define_walk
-from nonlin.backends.layout import Loops
 from nonlin.backends.native import jit
+from nonlin.backends.native.loops import Loops, LoopsField
 from nonlin.backends.native.target import Target, host
 from nonlin.catalog import VARIANTS
 from nonlin.dtypes import BYTE, FLOATS, MASK
@@ -38,8 +39,12 @@ class Case:
 
     def __init__(self, emit, dtypes, inputs, arguments):
         self.emit, self.dtypes, self.inputs, self.arguments = emit, dtypes, inputs, arguments
-        self.loops, self.count = Loops.contiguous(dtypes), inputs[-1].size
+        self.count = inputs[-1].size
         self.expected = self.run(host())
+
+    def loops(self, addresses):
+        sizes = tuple(each.size for each in self.dtypes)
+        return Loops((self.count,), tuple((size,) for size in sizes), sizes, addresses).words()
 
     def empty_outputs(self):
         return [
@@ -50,9 +55,10 @@ class Case:
         ]
 
     def run(self, target):
-        code, outputs = jit.Code(self.emit(target), target, "loop"), self.empty_outputs()
-        job = kernel.Job(code, 1, len(self.inputs), self.loops, self.arguments)
-        job.run(1, self.count, [each.ctypes.data for each in (*self.inputs, *outputs)])
+        code, outputs = jit.Code(self.emit(target), "loop", target=target), self.empty_outputs()
+        launch = Cpu().bind(code, pack_job(code.addresses[0], 1, len(self.inputs)), self.arguments)
+        loops = self.loops([each.ctypes.data for each in (*self.inputs, *outputs)])
+        launch(ctypes.addressof(loops))
         return outputs
 
     def check(self, outputs):
@@ -156,7 +162,7 @@ void _start(void) {
   for (unsigned i = 0; i < sizeof loops / sizeof *loops; i++) {
     long *frame = (long *)image[i];
     *(long *)frame[0] = (long)loops[i];
-    walk(0, (frame[1] + UNIT - 1) / UNIT, frame);
+    walk(0, (*(long *)frame[1] + UNIT - 1) / UNIT, frame);
   }
   asm volatile("mrs %0, fpcr" : "=r"(mode));
   for (long done = 0; done < SIZE;) done += call(WRITE, 1, BASE + done, SIZE - done, 0);
@@ -179,9 +185,11 @@ def test_aarch64_gives_the_same_bits_under_qemu(cases, tmp_path):
     texts, placed = [str(walk)], []
     for index, case in enumerate(cases):
         texts.append(case.emit(target).replace("@loop", f"@loop{index}"))
-        job = place(pack_job(0, 1, len(case.inputs), case.loops, case.arguments))
+        job = place(pack_job(0, 1, len(case.inputs)))
         addresses = [place(each.tobytes()) for each in (*case.inputs, *case.empty_outputs())]
-        frame = place(struct.pack(f"{2 + len(addresses)}q", job, case.count, *addresses))
+        loops = case.loops(addresses)
+        loops[LoopsField.SHAPE] = 1 << 61  # the outermost loop is left open
+        frame = place(struct.pack("3q", job, place(bytes(loops)), place(case.arguments)))
         struct.pack_into("q", image, 8 * index, frame)
         placed.append(addresses[len(case.inputs) :])
     for index, text in enumerate(texts):

@@ -16,6 +16,7 @@ from support.tools import need_module, run_python
 
 import nonlin
 from nonlin import ops
+from nonlin.dtypes import FLOAT32
 from nonlin.ir.graph import MAX_OPERATIONS
 
 
@@ -84,7 +85,8 @@ def test_parameters_are_worked_out_in_float64_and_compile_nothing():
     for big in (1e10, 1e12, -3.0):
         assert_same_bits(nudged(x, big), x)
     formula = nudged._definition.bind([1.0]).formula
-    assert len({job.words[:8] for job in formula.recent.values()}) == 1
+    assert len(formula.program(FLOAT32, (FLOAT32,), (FLOAT32,)).compiled) == 1
+    assert len({plan.launch.__self__[2] for plan in nudged._definition.plans.values()}) == 1
 
 
 def test_an_array_parameter_broadcasts_and_gets_a_gradient():
@@ -137,7 +139,10 @@ def test_annotations_mark_parameters():
     x = np.array([0.3, 1], np.float16)
     assert shaped(x, 0.3, 2).tolist() == [2 * x[0], 0]
     assert shaped(x, 0.3, 2, how="hi").tolist() == [0, 2]
-    assert str(inspect.signature(shaped)) == "(x, cut, gain, *, how='lo', out=None, inplace=False)"
+    assert (
+        str(inspect.signature(shaped))
+        == "(x, cut, gain, *, how='lo', out=None, inplace=False, where=True)"
+    )
 
 
 def test_it_looks_and_pickles_like_a_function():
@@ -165,9 +170,10 @@ def test_two_definitions_with_one_name_share_nothing():
 def test_kernels_die_with_their_activation():
     temporary = nonlin.activation(lambda x: ops.tanh(x) * 3)
     temporary(torch.ones(3, requires_grad=True)).sum().backward()
-    (job,) = temporary._definition.recent.values()
-    code = weakref.ref(job.forward.code)
-    del temporary, job
+    temporary(torch.ones(3)), temporary(torch.ones(3))
+    (plan,) = temporary._definition.plans.values()
+    code = weakref.ref(plan.launch.__self__[2])
+    del temporary, plan
     gc.collect()
     assert code() is None
 

@@ -11,13 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from nonlin import frontends
 from nonlin.dtypes import parse_dtype
-from nonlin.extras import require
 from nonlin.ir.definition import Definition
 from nonlin.ir.value import Value
-from nonlin.signatures import specialise
-
-if TYPE_CHECKING:
-    import torch
+from nonlin.signatures import OPTIONS, specialise
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -32,8 +28,12 @@ class Activation:
         self._definition = definition
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(definition.function, name))
-        if not callable(self):
+        if callable(self):  # a subclass arranges the arrays, and then calls this
+            self._elementwise = Activation(definition)
+        else:
             self.__class__ = specialise(type(self), definition, positional_inplace)
+            definition.caller = self
+        definition.activation = self
 
     if TYPE_CHECKING:
 
@@ -41,6 +41,9 @@ class Activation:
             self, *args: Any, out: Any = None, inplace: bool = False, **kwargs: Any
         ) -> Any:
             """Apply it to arrays; the result is of their kind, device, dtype and memory order."""
+
+        def _sort(self, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+            """(inputs, parameters), from arguments as the definition takes them."""
 
     def __repr__(self) -> str:
         return f"<activation {self.__name__}{inspect.signature(self)}>"
@@ -83,7 +86,7 @@ class Activation:
         With several inputs, parameters given as arrays included, it is a tuple with one gradient
         for each, summed back to its shape.
         """
-        inputs, parameters = self._arguments(args, kwargs)
+        inputs, parameters = self._sort(*args, **kwargs)
         return frontends.dispatch("backward", self._definition, (dy, *inputs), parameters)
 
     def quantized(
@@ -128,12 +131,9 @@ class Activation:
         formula = self._definition.generic_formula(**choices)
         return kernel_source(formula, target, parse_dtype(dtype), backward=backward)
 
-    def module(self, *, inplace: bool = False, **parameters: Any) -> torch.nn.Module:
-        """A PyTorch module with these parameters. A `torch.nn.Parameter` among them is learned."""
-        require("torch", extra="torch")
-        from nonlin.frontends.torch.module import ActivationModule
-
-        return ActivationModule(self, inplace=inplace, **parameters)
+    def module(self, *, inplace: bool = False, **parameters: Any) -> Any:
+        """A module with these parameters, which learns those that are given as parameters."""
+        return frontends.module_of(self, inplace, parameters)
 
     def derivative(self, rule: Rule) -> Rule:
         """Decorate a function of the same arguments that returns a partial per array input."""
@@ -141,48 +141,28 @@ class Activation:
         vars(self).pop("_rule", None)
         return rule
 
-    def _arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """(inputs, parameters), from arguments as the definition takes them."""
-        return self._sort(*args, **kwargs)  # type: ignore[attr-defined, no-any-return]
-
-    def _apply(
-        self,
-        inputs: tuple[Any, ...],
-        parameters: tuple[Any, ...],
-        out: Any,
-        inplace: bool,
-        dim: int | None = None,
-    ) -> Any:
-        definition = self._definition
-        if type(inputs[0]).__module__ == "torch" and dim is None:
-            result = frontends.torch.wider_shortcut(definition, inputs, parameters, out, inplace)
-            if result is not None:
-                return result
-        if any(isinstance(each, Value) for each in (*inputs, *parameters)):
-            if out is not None or inplace or dim is not None:
+    def _apply(self, inputs: tuple[Any, ...], parameters: tuple[Any, ...], **options: Any) -> Any:
+        """A call that the front ends' short path has not taken."""
+        definition, values = self._definition, (*inputs, *parameters)
+        options = given_options(options)
+        if any(isinstance(each, Value) for each in values):
+            if options:
                 raise TypeError(
-                    f"{self.__name__}: a definition sees one element at a time, so out, inplace "
-                    "and packed inputs have no meaning inside it"
+                    f"{self.__name__}: a definition sees one element at a time, so out, inplace, "
+                    "where and packed inputs have no meaning inside it"
                 )
             return definition.trace(inputs, parameters)
-        proxy = find_proxy((*inputs, *parameters))
-        if proxy is not None:
-            pairs = zip(
-                [*definition.inputs, *definition.parameters], (*inputs, *parameters), strict=True
-            )
-            named = {each.name: value for each, value in pairs}
-            return self._record(proxy, out, inplace, named.pop(definition.inputs[0].name), **named)
-        return frontends.dispatch(
-            "forward", definition, inputs, parameters, out=out, inplace=inplace, dim=dim
-        )
+        record = frontends.recorder(values)
+        if record is not None:
+            names = [each.name for each in (*definition.inputs, *definition.parameters)]
+            named = dict(zip(names[1:], values[1:], strict=True), **options)
+            return record(definition.activation, values[:1], named)
+        return frontends.dispatch("forward", definition, inputs, parameters, **options)
 
-    def _record(self, proxy: Any, out: Any, inplace: bool, /, *args: Any, **kwargs: Any) -> Any:
-        """Enter this call in a torch.fx graph as one node."""
-        if out is not None or inplace:
-            kwargs.update(out=out, inplace=inplace)
-        return proxy.tracer.create_proxy("call_function", self, args, kwargs)
+
+def given_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    return {name: value for name, value in options.items() if value is not OPTIONS.get(name)}
 
 
 def _renamed(function: Any, qualname: str) -> Any:
@@ -191,22 +171,6 @@ def _renamed(function: Any, qualname: str) -> Any:
         setattr(copy, name, getattr(function, name))
     copy.__qualname__ = qualname
     return copy
-
-
-def find_proxy(values: tuple[Any, ...]) -> Any:
-    """A torch.fx proxy among the values, if there is one."""
-    for value in values:
-        kind = type(value)
-        foreign = kind.__module__ not in ("torch", "numpy", "builtins") and hasattr(
-            kind, "__torch_function__"
-        )
-        if (
-            foreign
-            and "torch.fx" in sys.modules
-            and isinstance(value, sys.modules["torch.fx"].Proxy)
-        ):
-            return value
-    return None
 
 
 def activation(function: Callable[..., Any]) -> Activation:

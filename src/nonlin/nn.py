@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, TypeVar
 
 from nonlin.extras import require
 
 require("torch", extra="torch")
 
 from torch import Tensor, nn  # noqa: E402
+from torch.compiler import is_exporting  # noqa: E402
+from torch.jit import is_tracing  # type: ignore[attr-defined]  # noqa: E402
 
 from nonlin.core import Activation  # noqa: E402
 from nonlin.definitions import gated, piecewise, smooth  # noqa: E402
 from nonlin.frontends.torch.module import ActivationModule as ActivationModule  # noqa: E402
+
+_Kind = TypeVar("_Kind", bound=type)
 
 __all__ = [
     "CELU",
@@ -46,6 +51,21 @@ __all__ = [
 ]
 
 
+def _exported_as_namesake(kind: _Kind) -> _Kind:
+    """Exporters get torch.nn's own operator, which their back ends know by name."""
+    ours, theirs = kind.forward, kind.__bases__[0].forward  # type: ignore[attr-defined]
+
+    def forward(self: Any, input: Tensor) -> Any:
+        is_exported = (is_exporting() or is_tracing()) and input.is_floating_point()
+        return (theirs if is_exported and getattr(self, "_is_usual", True) else ours)(self, input)
+
+    # Dynamo limits the compilations of each code object, so classes must not share one.
+    forward.__code__ = forward.__code__.replace()
+    kind.forward = functools.wraps(ours)(forward)  # type: ignore[attr-defined]
+    return kind
+
+
+@_exported_as_namesake
 class ReLU(nn.ReLU):
     """`nonlin.relu` as a module."""
 
@@ -53,6 +73,7 @@ class ReLU(nn.ReLU):
         return piecewise.relu(input, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class ReLU6(nn.ReLU6):
     """`nonlin.relu6` as a module."""
 
@@ -60,6 +81,7 @@ class ReLU6(nn.ReLU6):
         return piecewise.hardtanh(input, self.min_val, self.max_val, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class Hardtanh(nn.Hardtanh):
     """`nonlin.hardtanh` as a module."""
 
@@ -67,6 +89,7 @@ class Hardtanh(nn.Hardtanh):
         return piecewise.hardtanh(input, self.min_val, self.max_val, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class LeakyReLU(nn.LeakyReLU):
     """`nonlin.leaky_relu` as a module."""
 
@@ -74,6 +97,7 @@ class LeakyReLU(nn.LeakyReLU):
         return piecewise.leaky_relu(input, self.negative_slope, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class PReLU(nn.PReLU):
     """`nonlin.prelu` as a module that learns its weight."""
 
@@ -81,6 +105,7 @@ class PReLU(nn.PReLU):
         return piecewise.prelu(input, self.weight)
 
 
+@_exported_as_namesake
 class Threshold(nn.Threshold):
     """`nonlin.threshold` as a module."""
 
@@ -88,6 +113,7 @@ class Threshold(nn.Threshold):
         return piecewise.threshold(input, self.threshold, self.value, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class Hardshrink(nn.Hardshrink):
     """`nonlin.hardshrink` as a module."""
 
@@ -95,6 +121,7 @@ class Hardshrink(nn.Hardshrink):
         return piecewise.hardshrink(input, self.lambd)
 
 
+@_exported_as_namesake
 class Softshrink(nn.Softshrink):
     """`nonlin.softshrink` as a module."""
 
@@ -102,6 +129,7 @@ class Softshrink(nn.Softshrink):
         return piecewise.softshrink(input, self.lambd)
 
 
+@_exported_as_namesake
 class Hardsigmoid(nn.Hardsigmoid):
     """`nonlin.hardsigmoid` as a module."""
 
@@ -118,10 +146,15 @@ class Hardsigmoid(nn.Hardsigmoid):
         return piecewise.hardsigmoid(input, inplace=self.inplace, alpha=self.alpha, beta=self.beta)
 
     def extra_repr(self) -> str:
-        usual = (self.alpha, self.beta) == (Hardsigmoid.alpha, Hardsigmoid.beta)
-        return "" if usual else f"alpha={self.alpha}, beta={self.beta}"
+        return "" if self._is_usual else f"alpha={self.alpha}, beta={self.beta}"
+
+    @property
+    def _is_usual(self) -> bool:
+        given = self.alpha, self.beta
+        return not any(isinstance(each, Tensor) for each in given) and given == (1 / 6, 0.5)
 
 
+@_exported_as_namesake
 class Hardswish(nn.Hardswish):
     """`nonlin.hardswish` as a module."""
 
@@ -136,6 +169,7 @@ class SquaredReLU(nn.Module):
         return piecewise.squared_relu(input)
 
 
+@_exported_as_namesake
 class Sigmoid(nn.Sigmoid):
     """`nonlin.sigmoid` as a module."""
 
@@ -143,6 +177,7 @@ class Sigmoid(nn.Sigmoid):
         return smooth.sigmoid(input)
 
 
+@_exported_as_namesake
 class Tanh(nn.Tanh):
     """`nonlin.tanh` as a module."""
 
@@ -150,6 +185,7 @@ class Tanh(nn.Tanh):
         return smooth.tanh(input)
 
 
+@_exported_as_namesake
 class SiLU(nn.SiLU):
     """`nonlin.silu` as a module."""
 
@@ -157,6 +193,7 @@ class SiLU(nn.SiLU):
         return smooth.silu(input, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class GELU(nn.GELU):
     """`nonlin.gelu` as a module."""
 
@@ -171,6 +208,7 @@ class QuickGELU(nn.Module):
         return smooth.quick_gelu(input)
 
 
+@_exported_as_namesake
 class Mish(nn.Mish):
     """`nonlin.mish` as a module."""
 
@@ -178,6 +216,7 @@ class Mish(nn.Mish):
         return smooth.mish(input, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class Softplus(nn.Softplus):
     """`nonlin.softplus` as a module."""
 
@@ -185,6 +224,7 @@ class Softplus(nn.Softplus):
         return smooth.softplus(input, self.beta, self.threshold)
 
 
+@_exported_as_namesake
 class LogSigmoid(nn.LogSigmoid):
     """`nonlin.logsigmoid` as a module."""
 
@@ -192,6 +232,7 @@ class LogSigmoid(nn.LogSigmoid):
         return smooth.logsigmoid(input)
 
 
+@_exported_as_namesake
 class ELU(nn.ELU):
     """`nonlin.elu` as a module."""
 
@@ -199,6 +240,7 @@ class ELU(nn.ELU):
         return smooth.elu(input, self.alpha, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class CELU(nn.CELU):
     """`nonlin.celu` as a module."""
 
@@ -206,6 +248,7 @@ class CELU(nn.CELU):
         return smooth.celu(input, self.alpha, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class SELU(nn.SELU):
     """`nonlin.selu` as a module."""
 
@@ -213,6 +256,7 @@ class SELU(nn.SELU):
         return smooth.selu(input, inplace=self.inplace)
 
 
+@_exported_as_namesake
 class Softsign(nn.Softsign):
     """`nonlin.softsign` as a module."""
 
@@ -220,6 +264,7 @@ class Softsign(nn.Softsign):
         return smooth.softsign(input)
 
 
+@_exported_as_namesake
 class Tanhshrink(nn.Tanhshrink):
     """`nonlin.tanhshrink` as a module."""
 
@@ -227,6 +272,7 @@ class Tanhshrink(nn.Tanhshrink):
         return smooth.tanhshrink(input)
 
 
+@_exported_as_namesake
 class GLU(nn.GLU):
     """`nonlin.glu` as a module."""
 

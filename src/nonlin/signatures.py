@@ -1,23 +1,21 @@
-"""Methods with a definition's own signature, so that Python binds the arguments, and quickly."""
+"""Methods with a definition's own signature, so that Python binds the arguments."""
 
 from __future__ import annotations
 
 import inspect
 from typing import Any
 
-from nonlin import frontends
 from nonlin.ir.definition import Definition
+
+# What a call takes beside the definition's arguments, with the defaults. A definition that has an
+# argument of one of these names keeps it, and goes without the option.
+OPTIONS = {"out": None, "inplace": False, "where": True}
 
 # Every name of ours starts with {me}, which no argument's name does.
 _METHODS = """
-def make({me}type, {me}frontends, {me}defaults):
+def make({me}defaults):
     def __call__({me}, {call}):
-        if {is_unary} and out is None and inplace is False:
-            if {me}type({first}).__module__ == "torch":
-                {me}y = {me}frontends.torch.shortcut({me}._definition, {first}, {parameters})
-                if {me}y is not None:
-                    return {me}y
-        return {me}._apply({inputs}, {parameters}, out, inplace)
+        return {me}._apply({inputs}, {parameters}, {options})
 
     def _sort({me}, {own}):
         return {inputs}, {parameters}
@@ -30,16 +28,19 @@ def specialise(base: type, definition: Definition, positional_inplace: bool) -> 
     """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters)."""
     own = list(definition.signature.parameters.values())
     inputs = [each.name for each in definition.inputs]
-    if definition.is_builtin:  # its formula says x, and torch.nn.functional says input
+    parameters = [each.name for each in definition.parameters]
+    if definition.is_builtin:  # its formula says x, and its users say input
         own[0], inputs[0] = own[0].replace(name="input"), "input"
-    positional = [each for each in own if each.kind is not each.KEYWORD_ONLY]
-    keyword = own[len(positional) :]
-    out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
-    inplace = out.replace(name="inplace", default=False)
+    options = {
+        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in OPTIONS.items()
+        if name not in definition.signature.parameters
+    }
+    call = [*own, *options.values()]
     if positional_inplace:
-        call = [*positional, inplace.replace(kind=own[0].kind), *keyword, out]
-    else:
-        call = [*own, out, inplace]
+        call.remove(options["inplace"])
+        positional = sum(each.kind is not each.KEYWORD_ONLY for each in own)
+        call.insert(positional, options["inplace"].replace(kind=own[0].kind))
 
     me = "self"
     while any(each.name.startswith(me) for each in own):
@@ -48,15 +49,13 @@ def specialise(base: type, definition: Definition, positional_inplace: bool) -> 
         me=me,
         call=_declare(call, me),
         own=_declare(own, me),
-        first=own[0].name,
-        is_unary=len(definition.inputs) == 1,
         inputs=_tuple(inputs),
-        parameters=_tuple([each.name for each in definition.parameters]),
+        parameters=_tuple(parameters),
+        options=", ".join(f"{name}={name}" for name in options),
     )
-    defaults = {each.name: each.default for each in call}
     scope: dict[str, Any] = {}
     exec(source, globals(), scope)
-    methods = scope["make"](type, frontends, defaults)
+    methods = scope["make"]({each.name: each.default for each in call})
     for method in methods.values():
         method.__qualname__ = definition.name  # Python's own errors then name the activation
     methods["__call__"].__doc__ = definition.function.__doc__

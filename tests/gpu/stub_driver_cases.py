@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, sample, to_numpy
-from support.emulation import Cpu, Runner
+from support.emulation import Runner, on_cpu
 from support.emulation import driver as stub
 from support.emulation.pretend import (
     assert_trains_as_on_the_cpu,
@@ -21,12 +21,12 @@ from support.emulation.pretend import (
 from support.emulation.programs import programs_of
 
 import nonlin
+from nonlin.backends.cuda import Cuda, launch
 from nonlin.backends.cuda import device as cuda_device
-from nonlin.backends.cuda import kernel
 from nonlin.backends.cuda.compiler import compile_for
 from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import BFLOAT16, FLOAT32, FLOAT64
-from nonlin.frontends.torch import gpus
+from nonlin.frontends.torch import devices
 
 SCALARS = (-1.25, 2.1)
 
@@ -59,11 +59,7 @@ def state(monkeypatch):
 
 class Gpu(Runner):
     def __init__(self, ordinal=0, stream=0):
-        self.ordinal, self.stream = ordinal, stream
-
-    def launch(self, program, loops, scalars, arrays):
-        job = kernel.Job(program, loops, scalars, self.ordinal)
-        job.run(self.stream, [each.ctypes.data for each in arrays])
+        super().__init__(Cuda(lambda: cuda_device.get_device(ordinal), lambda: stream))
 
 
 def masking(dtype=FLOAT32):
@@ -71,7 +67,7 @@ def masking(dtype=FLOAT32):
 
 
 def assert_right(gpu, x, dtype=FLOAT32, scalars=SCALARS):
-    results = (runner.evaluate(masking(dtype), [x], scalars) for runner in (gpu, Cpu()))
+    results = (runner.evaluate(masking(dtype), [x], scalars) for runner in (gpu, on_cpu()))
     for got, right in zip(*results, strict=True):
         assert_same_bits(got, right)
 
@@ -93,7 +89,7 @@ def test_nothing_is_launched_for_no_elements(driver):
 
 
 def test_a_launch_is_split_where_the_grid_is_too_small(driver, monkeypatch):
-    monkeypatch.setattr(kernel, "MAX_THREADS", 512)
+    monkeypatch.setattr(launch, "MAX_BLOCKS", 2)
     x = sample(18001)
     assert_right(Gpu(), x[:9000])
     assert_right(Gpu(), x[::2])
@@ -148,7 +144,7 @@ def test_a_gpu_that_does_not_exist():
 
 
 def test_training_from_pytorch(driver, state):
-    assert gpus.has_kernels(torch.device("cuda", 1))
+    assert devices.backend_for(torch.device("cuda", 1))
     assert [each.name.split("_")[1] for each in driver.launches] == ["probe"] * 2
     assert_trains_as_on_the_cpu("bfloat16")
     assert len(driver.launches) == 2 + 8
@@ -196,7 +192,7 @@ def test_a_gpu_with_no_kernels_is_replayed(driver, state, monkeypatch, recwarn, 
     x = transposed((5, 9)).requires_grad_()
     new_activations()[0](x).sum().backward()
     assert_same_bits(x.grad, nonlin.hardshrink.backward(np.float32(1), to_numpy(x)))
-    assert reason in gpus.obstacle(torch.device("cuda", 1))
+    assert reason in devices.verdict(torch.device("cuda", 1))
     assert not driver.calls
     assert not recwarn
 

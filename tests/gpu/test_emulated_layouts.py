@@ -7,15 +7,16 @@ from functools import cache
 import numpy as np
 import pytest
 from support.arrays import assert_same_bits, sample
-from support.emulation import Cpu, Emulator
+from support.emulation import Emulator, on_cpu
 from support.emulation.programs import DTYPES, programs_of
-from support.emulation.shaders import TorchLibrary
 
 import nonlin
+from nonlin.backends import metal
+from nonlin.backends.cuda import launch as cuda_launch
 from nonlin.backends.gpu import grid, signature
-from nonlin.backends.layout import Loops
+from nonlin.backends.native.loops import Loops
 from nonlin.dtypes import FLOAT16, MASK
-from nonlin.frontends.numpy import TO_NUMPY
+from nonlin.frontends.direct.ndarrays import TO_NUMPY
 
 GUARD = 64  # bytes on each side of every operand
 
@@ -104,7 +105,7 @@ def assert_same_memory(target, layout, **options):
     for program, scalars in programs_for(target).items():
         np.testing.assert_array_equal(
             memory_after(emulator_for(target), program, scalars, layout, **options),
-            memory_after(Cpu(), program, scalars, layout, **options),
+            memory_after(on_cpu(), program, scalars, layout, **options),
             err_msg=f"{program.name} in {program.dtype}",
         )
 
@@ -144,12 +145,12 @@ def test_nothing_is_read_past_the_end(target, count, step):
             for dtype in program.input_dtypes
         ]
         got = emulator_for(target).evaluate(program, inputs, scalars)
-        assert_same_bits(got[0], Cpu().evaluate(program, inputs, scalars)[0])
+        assert_same_bits(got[0], on_cpu().evaluate(program, inputs, scalars)[0])
 
 
 @every_target
 @pytest.mark.parametrize("row", [None, 4096], ids=["contiguous", "strided"])
-def test_the_end_of_an_array_of_more_than_2_to_the_32_elements(target, row):
+def test_the_end_of_an_array_of_more_than_2_to_the_32_elements(target, row, monkeypatch):
     """Only the last threads are launched, so only the last elements need to exist."""
     program = programs_of(nonlin.softshrink._definition.generic_formula(), FLOAT16)[2]
     skipped, present = 2**36, 8192
@@ -158,24 +159,23 @@ def test_the_end_of_an_array_of_more_than_2_to_the_32_elements(target, row):
     y, mask = np.zeros(present, TO_NUMPY[FLOAT16]), np.zeros(present // 8, np.uint8)
     shape = (skipped + present,) if row is None else (row, (skipped + present) // row)
     strides = [(2, 2 * 4096 * step), (2, 2 * 4096), (0, 0)]
-    loops = Loops(shape, tuple(each[: len(shape)] for each in strides), (2, 2, 0))
-    planned = grid.plan_launch(program, loops, (1.5,), 2**31)
-    first = grid.thread_count(program, planned.kernel, skipped)
-    threads = planned.batches[-1][1]
-    assert planned.batches[-1][0] == first >= 2**32
-
     before = [2 * skipped * step, 2 * skipped, skipped // 8]
     addresses = [a.ctypes.data - gap for a, gap in zip((x, y, mask), before, strict=True)]
-    emulator = emulator_for(target)
-    if target == "cuda":
-        emulator.launch_cuda(program, planned._replace(batches=planned.batches[-1:]), addresses)
-    else:
-        buffers = [Pointer(at, a.itemsize) for at, a in zip(addresses, (x, y, mask), strict=True)]
-        name = signature.kernel_name(program, planned.kernel)
-        lists = [each for each in (planned.layout, planned.uniforms) if each]
-        kernel = getattr(TorchLibrary(emulator.kernels[program]), name)
-        kernel(*buffers, planned.elements, first, *lists, threads=threads, group_size=256)
-    right = Cpu().evaluate(program, [x[::step].ravel()], (1.5,))
+    loops = Loops(
+        shape, tuple(each[: len(shape)] for each in strides), (2, 2, 0), addresses
+    ).words()
+    kernel = "contiguous" if row is None else "strided"
+    first = grid.thread_count(program, kernel, skipped)
+    assert first >= 2**32
+
+    emulator = Emulator(target, [program])
+    monkeypatch.setattr(metal, "MAX_THREADS", 2**31)
+    monkeypatch.setattr(cuda_launch, "MAX_BLOCKS", 2**31 // grid.TILE)
+    (library,) = emulator.libraries.values()
+    emulator.gpu.skip = getattr(library, signature.kernel_name(program, kernel)).skip = first >> 31
+    buffers = [Pointer(at, a.itemsize) for at, a in zip(addresses, (x, y, mask), strict=True)]
+    emulator.backend.load(program, (1.5,))(ctypes.addressof(loops), *buffers)
+    right = on_cpu().evaluate(program, [x[::step].ravel()], (1.5,))
     assert_same_bits(y, right[0])
     assert_same_bits(mask, right[1])
 
@@ -186,11 +186,12 @@ class Pointer:
         self.data_ptr = lambda: address
 
 
-def test_a_layout_too_long_for_the_arguments_is_refused():
+@every_target
+def test_a_layout_too_long_for_the_arguments_is_refused(target):
     def wide(a, b, c, d, e, f, g, h, i, j, k, m, n, o):
         return a + b + c + d + e + f + g + h + i + j + k + m + n + o
 
-    program = programs_of(nonlin.activation(wide)._definition.generic_formula(), FLOAT16)[1]
-    loops = Loops((2,) * 16, ((4,) * 16,) * 29, (2,) * 29)
-    with pytest.raises(ValueError, match="29 arrays with 16 axes"):
-        grid.plan_launch(program, loops, (), 2**31)
+    program = programs_of(nonlin.activation(wide)._definition.generic_formula(), FLOAT16)[0]
+    loops = Loops((2,) * 29, ((4,) * 29,) * 15, (2,) * 15, (0,) * 15).words()
+    with pytest.raises(ValueError, match="15 arrays with 29 axes"):
+        Emulator(target, [program]).backend.load(program, ())(ctypes.addressof(loops))

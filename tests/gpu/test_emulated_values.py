@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.arrays import SPECIALS, all_values, assert_same_bits, numpy_dtype, sample
-from support.emulation import Cpu, Emulator
+from support.emulation import Emulator, on_cpu
 from support.emulation.programs import DTYPES, every_program, programs_of
 
 import nonlin
@@ -40,7 +40,7 @@ def assert_matches_cpu(emulator, program, scalars):
         else:
             inputs.append(random.permutation(np.resize(values_of(dtype), count)))
     results = emulator.evaluate(program, inputs, scalars)
-    for got, right in zip(results, Cpu().evaluate(program, inputs, scalars), strict=True):
+    for got, right in zip(results, on_cpu().evaluate(program, inputs, scalars), strict=True):
         try:
             assert_same_bits(got, right)
         except AssertionError as error:

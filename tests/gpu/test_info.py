@@ -5,7 +5,7 @@ import torch
 from support.tools import run_python
 
 from nonlin.backends.native.target import Target, host
-from nonlin.frontends.torch import devices, gpus
+from nonlin.frontends.torch import devices, torch_private
 from nonlin.tools.cli import info_command, main
 
 
@@ -29,10 +29,10 @@ def test_every_library_has_a_path(printed):
 
 def test_what_is_missing_and_what_that_costs(printed, monkeypatch):
     monkeypatch.setattr(info_command, "host", lambda: Target("x86_64-linux", "core2", frozenset()))
-    monkeypatch.setattr(devices, "parallel_for", 0)
+    monkeypatch.setattr(torch_private.LEANINGS, "missing", {"torch_parallel_for": "it is slower"})
     text = printed()
     assert re.search("lacks FMA and F16C.*same bits, but slow", text)
-    assert "lacks torch_parallel_for, which costs speed but not correctness" in text
+    assert "it lacks torch_parallel_for, so it is slower" in text
 
 
 def test_each_gpu_has_a_line(printed, monkeypatch):
@@ -40,7 +40,7 @@ def test_each_gpu_has_a_line(printed, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {index}")
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    monkeypatch.setattr(gpus, "_obstacles", {torch.device("cuda", 0): None})
+    monkeypatch.setattr(devices, "verdicts", {torch.device("cuda", 0): devices.CPU})
     text = printed()
     assert re.search(r"cuda:0 \(Card 0\) +CUDA kernels", text)
     assert re.search(r"cuda:1 \(Card 1\) +replayed as PyTorch operations: .*ROCm", text)

@@ -16,8 +16,8 @@ from support.emulation.shaders import compile_shader
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nonlin
-from nonlin.backends.metal import kernel
-from nonlin.frontends.torch import gpus
+from nonlin.backends import metal
+from nonlin.frontends.torch import devices
 
 MPS = torch.device("mps", 0)
 
@@ -49,7 +49,7 @@ def test_training(mac):
 
 
 def test_sizes_splits_and_a_small_threadgroup(mac, monkeypatch):
-    monkeypatch.setattr(kernel, "MAX_THREADS", 512)
+    monkeypatch.setattr(metal, "MAX_THREADS", 512)
     mac.limits = {"max_threads_per_threadgroup": 64}
     gated = new_activations()[1]
     for count in (0, 1, 7, 8, 9000):
@@ -73,7 +73,7 @@ def test_float64_is_refused_before_anything_is_written(mac):
 
 
 def test_a_kernel_that_does_not_compile_raises(mac):
-    assert gpus.has_kernels(MPS)
+    assert devices.backend_for(MPS)
     mac.edit = lambda source: source + "nonsense;"
     with pytest.raises(RuntimeError, match=r"(?s)Metal could not compile shrink.*nonsense"):
         new_activations()[0](transposed((3, 3)))
@@ -117,9 +117,9 @@ def test_a_failed_probe_warns_once_and_replays(mac, fault):
 def test_a_tracer_does_not_see_the_probe(mac):
     shrink, x = new_activations()[0], transposed((9, 9))
     graph = make_fx(lambda x: shrink(x))(x).graph
-    assert gpus._obstacles == {MPS: None}
+    assert isinstance(devices.verdicts[MPS], metal.Metal)
     assert not [each for each in graph.nodes if each.op == "get_attr" or "view" in str(each.target)]
 
 
 def test_other_devices_have_no_kernels():
-    assert gpus.obstacle(torch.device("xpu", 0)) == "there are no kernels for xpu"
+    assert devices.verdict(torch.device("xpu", 0)) == "there are no kernels for xpu"

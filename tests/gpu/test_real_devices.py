@@ -5,7 +5,7 @@ import torch
 from support.arrays import assert_same_bits, sample, to_torch
 
 import nonlin
-from nonlin.frontends.torch import gpus
+from nonlin.frontends.torch import devices
 
 CUDA = [f"cuda:{index}" for index in range(torch.cuda.device_count()) if not torch.version.hip]
 MPS = ["mps:0"] * torch.backends.mps.is_available()
@@ -14,7 +14,7 @@ MPS = ["mps:0"] * torch.backends.mps.is_available()
 @pytest.mark.parametrize("gpu", [*CUDA, *MPS])
 def test_the_probe_passes(gpu):
     """Otherwise every other test on this device would be a test of the replay."""
-    assert gpus.obstacle(torch.device(gpu)) is None
+    assert devices.backend_for(torch.device(gpu)) is not None
 
 
 @pytest.mark.parametrize("gpu", CUDA)

@@ -25,7 +25,7 @@ from torch.nn import functional as F
 
 import nonlin
 from nonlin.extras import MissingExtraError
-from nonlin.frontends.torch import gpus
+from nonlin.frontends.torch import devices
 from nonlin.models import swap
 
 SWAPPED = [
@@ -327,8 +327,8 @@ def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(mo
     def examine(device):
         raise error("pip install it")
 
-    monkeypatch.setattr(gpus, "_examine", examine)
-    monkeypatch.setattr(gpus, "_obstacles", {})
+    monkeypatch.setattr(devices, "_candidate", examine)
+    monkeypatch.delitem(devices.verdicts, torch.device("meta"), raising=False)
     monkeypatch.setattr(swap, "_unequipped", set())
     model, x = patched_copy(GatedMLP()).to("meta"), batch().to("meta")
     with pytest.warns(RuntimeWarning, match="original code on meta: pip install it") as caught:

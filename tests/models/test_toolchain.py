@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import nonlin
-from nonlin.frontends.torch import gpus
+from nonlin.frontends.torch import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -141,7 +141,7 @@ def test_a_model_on_the_meta_device(model):
 
 
 def test_the_first_call_on_a_device_may_be_compiled_whole(model, monkeypatch):
-    monkeypatch.setattr(gpus, "_obstacles", {})
+    monkeypatch.delitem(devices.verdicts, torch.device("meta"), raising=False)
     compiled = torch.compile(model.to("meta"), backend="eager", fullgraph=True)
     assert compiled(batch().to("meta")).shape == batch().shape
 

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, sample
-from support.emulation import Cpu, Emulator
+from support.emulation import Emulator, on_cpu
 from support.emulation.programs import DTYPES, programs_of
 
 import nonlin
 from nonlin import ops
 from nonlin.dtypes import MASK
-from nonlin.frontends.numpy import TO_NUMPY
+from nonlin.frontends.direct.ndarrays import TO_NUMPY
 from nonlin.ir.graph import node
 from nonlin.ir.interpret import interpret
 
@@ -154,7 +154,7 @@ def test_every_back_end_gives_the_same_bits(batch):
     for program, (seed, scalars) in cases.items():
         inputs = inputs_for(program, seed)
         right = plain(program, inputs, scalars)
-        for runner in (Cpu(), *(each for each in emulators if program in each.kernels)):
+        for runner in (on_cpu(), *(each for each in emulators if program in each.kernels)):
             print(f"seed {seed}: {program.name} on {getattr(runner, 'target', 'the CPU')}")
             for pair in zip(runner.evaluate(program, inputs, scalars), right, strict=True):
                 assert_same_bits(*pair)

@@ -7,7 +7,7 @@ from nonlin.approx.blocks import HEADROOM, at_most, exp_parts, joined, saturatio
 from nonlin.approx.coefficients import TANH_REMAINDER
 from nonlin.approx.exponential import exp, expm1_scaled
 from nonlin.approx.logarithm import log1p, log1p_near_zero
-from nonlin.dtypes import DType
+from nonlin.dtypes import FLOAT64, DType
 from nonlin.ir.composite import Composite
 from nonlin.ir.value import Value, fma, maximum, where
 
@@ -22,6 +22,12 @@ def raised_square(raised: Value) -> Value:
     return fma(raised, fma(raised, blocks.LOWER, 2), blocks.RAISE)
 
 
+def root_of_decay(x: Value) -> Value:
+    """exp(-|x| / 2), for plain formulas: it is normal wherever a product with its square is."""
+    # Not with abs(x), which a framework would differentiate to 0 at 0.
+    return exp(where(x > 0, -x, x) * 0.5)
+
+
 def _bell(rate: int) -> Composite:
     """rate^2 sigmoid'(rate x). From the output, as y (1 - y), the upper tail would be lost."""
 
@@ -30,9 +36,13 @@ def _bell(rate: int) -> Composite:
         result = raised * rate**2 / raised_square(raised)
         return where(abs(x) > blocks.tail_limit(dtype) / rate, 0, result)
 
+    def meaning(x: Value) -> Value:
+        root = root_of_decay(rate * x)
+        return (rate * root / (1 + root * root)) ** 2
+
     bell: Composite = Composite(
         f"bell({rate})",
-        meaning=lambda x: rate**2 * sigmoid(rate * x) * sigmoid(-(rate * x)),
+        meaning=meaning,
         partials=lambda x: [bell(x) * tanh(x * (rate / 2)) * -rate],
         lowering=lowering,
     )
@@ -43,6 +53,12 @@ def _lower_tanh(dtype: DType, x: Value) -> Value:
     twice = at_most(abs(x) * 2, saturation(dtype))
     grown = expm1_scaled(dtype, twice, blocks.rounder(dtype))
     return blocks.with_sign_of(dtype, grown / (grown + 2), x)
+
+
+def _tanh_remainder(x: Value) -> Value:
+    small = where(abs(x) < 1, x, 0)
+    z = small * small
+    return where(abs(x) < 1, z * small * blocks.polynomial(z, TANH_REMAINDER[FLOAT64]), x - tanh(x))
 
 
 def _lower_tanh_remainder(dtype: DType, x: Value) -> Value:
@@ -74,7 +90,7 @@ softplus = Composite(
 # x - tanh(x), which as written loses every digit near 0.
 tanh_remainder = Composite(
     "tanh_remainder",
-    meaning=lambda x: x - tanh(x),
+    meaning=_tanh_remainder,
     partials=lambda x: [tanh(x) ** 2],
     lowering=_lower_tanh_remainder,
 )

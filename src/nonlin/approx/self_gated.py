@@ -10,10 +10,13 @@ from fractions import Fraction
 
 from nonlin.approx import blocks
 from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, at_most, exp_parts, joined
-from nonlin.approx.logistic import raised_square, sigmoid, softplus, tanh
+from nonlin.approx.exponential import exp
+from nonlin.approx.logistic import raised_square, root_of_decay
 from nonlin.dtypes import DType
 from nonlin.ir.composite import Composite
-from nonlin.ir.value import Operand, Value, clamp, fma, maximum, where
+from nonlin.ir.value import Operand, Value, clamp, fma, where
+
+_SATURATED = 21.0  # exp(-2 x) is lost beside 1 from here on, and exp(4 x) is still a float32
 
 
 class _SigmoidGate:
@@ -51,12 +54,15 @@ class _SigmoidGate:
         return blocks.exp2_parts(dtype, x, (high, low), blocks.rounder(dtype, shift))
 
     def product(self, x: Value) -> Value:
-        return maximum(x, -FAR) * sigmoid(x * self._rate(x))
+        held = clamp(x, -FAR, FAR)
+        root = root_of_decay(held * self._rate(held))
+        return where(x > 0, x, held * root * root) / (1 + root * root)
 
     def slope(self, x: Value) -> Value:
         x = clamp(x, -FAR, FAR)
-        u = x * self._rate(x)
-        return sigmoid(u) * (1 + x * self._rate(x, 3) * sigmoid(-u))
+        root, v = root_of_decay(x * self._rate(x)), 1 + x * self._rate(x, 3)
+        e = root * root
+        return where(x > 0, 1 + e * v, (e + v) * root * root) / (1 + e) ** 2
 
     def lower_product(self, dtype: DType, x: Value) -> Value:
         s, q = self._exp_parts(dtype, x, -HEADROOM)
@@ -96,10 +102,20 @@ def _lower_tanh_softplus(dtype: DType, x: Value) -> Value:
     return where(x > blocks.saturation(dtype), x, result)
 
 
+def _tanh_softplus(x: Value) -> Value:
+    # With e = exp(x) and n = e (e + 2), tanh(softplus(x)) = n / (n + 2).
+    held = clamp(x, -FAR, _SATURATED)
+    root = exp(held * 0.5)
+    e = root * root
+    return where(x > _SATURATED, x, held * root * ((e + 2) / (e * (e + 2) + 2)) * root)
+
+
 def _tanh_softplus_slope(x: Value) -> Value:
-    x = clamp(x, -FAR, FAR)
-    gate = tanh(softplus(x))
-    return gate + x * sigmoid(x) * (1 - gate * gate)
+    x = clamp(x, -FAR, _SATURATED)
+    root = exp(x * 0.5)
+    e = root * root
+    w = ((e + 4) * e + (4 * x + 6)) * e + (4 * x + 4)
+    return where(x >= _SATURATED, 1, root * (w / (e * (e + 2) + 2) ** 2) * root)
 
 
 def _lower_tanh_softplus_slope(dtype: DType, x: Value) -> Value:
@@ -120,7 +136,7 @@ _slope = Composite(
 )
 x_times_tanh_softplus = Composite(
     "x_times_tanh_softplus",
-    meaning=lambda x: maximum(x, -FAR) * tanh(softplus(x)),
+    meaning=_tanh_softplus,
     partials=lambda x: [_slope(x)],
     lowering=_lower_tanh_softplus,
 )

@@ -1,15 +1,12 @@
-"""Shapes and strides: the order of the loops, and which buffers may be written."""
+"""Shapes and strides: broadcasting, memory order, and which buffers may be written."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
-
-from nonlin.dtypes import DType
 
 Ints = tuple[int, ...]
 
@@ -20,39 +17,6 @@ class View(NamedTuple):
     shape: Ints
     strides: Ints
     size: int
-
-
-class Loops(NamedTuple):
-    """Nested loops over all operands, innermost first, with strides in bytes.
-
-    There is at least one loop. A mask has strides of 0: its bits follow the loops.
-    """
-
-    shape: Ints
-    strides: tuple[Ints, ...]
-    sizes: Ints
-
-    @classmethod
-    def contiguous(cls, dtypes: Sequence[DType]) -> Loops:
-        """One loop, for a launch that is told its length later."""
-        sizes = tuple(dtype.size for dtype in dtypes)
-        return cls((1,), tuple((size,) for size in sizes), sizes)
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-    def is_dense(self, operand: int) -> bool:
-        """Whether the loops visit this operand's elements one after another."""
-        expected = self.sizes[operand]
-        for extent, stride in zip(self.shape, self.strides[operand], strict=True):
-            if stride != expected:
-                return False
-            expected *= extent
-        return True
-
-
-MASK_VIEW = View((), (), 0)
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -85,24 +49,9 @@ def broadcast_shape(name: str, shapes: Sequence[Sequence[int]]) -> Ints:
     return tuple(result)
 
 
-def plan_loops(inputs: Sequence[View], outputs: Sequence[View]) -> Loops:
-    """The fewest loops that visit the first output in its memory order."""
-    lead = outputs[0]
-    views = [*inputs, *outputs]
-    sizes = tuple(view.size for view in views)
-    strides = [_broadcast_strides(view, lead.shape) for view in views]
-    extents: list[int] = []
-    steps: list[Ints] = []
-    for axis in reversed(memory_order(lead.shape, lead.strides)):
-        if lead.shape[axis] == 1:
-            continue
-        step = tuple(each[axis] for each in strides)
-        if steps and step == tuple(inner * extents[-1] for inner in steps[-1]):
-            extents[-1] *= lead.shape[axis]
-        else:
-            extents.append(lead.shape[axis])
-            steps.append(step)
-    return Loops(tuple(extents or [1]), tuple(zip(*(steps or [sizes]), strict=True)), sizes)
+def broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(own in (1, other) for own, other in pairs)
 
 
 def _broadcast_strides(view: View, shape: Ints) -> Ints:

@@ -1,5 +1,28 @@
-"""The one way in which a GPU back end fails."""
+"""What every back end offers, and the one way in which it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from nonlin.ir.lower import Program
+
+# launch(address of the loops, *inputs, *outputs). `native/loops.py` says what lies at the address.
+# The arrays are there for a device whose memory has no addresses. Threads may share a launch.
+Launch = Callable[..., None]
+
+
+class Backend(Protocol):
+    """One place where kernels run: a team of threads, or a GPU and its queue."""
+
+    @staticmethod
+    def source(program: Program) -> str:
+        """The text that `load` compiles. This needs no device."""
+
+    def load(self, program: Program, scalars: Sequence[float]) -> Launch:
+        """A launch for any size and layout, which keeps its code alive. Each compiles once."""
 
 
 class KernelError(RuntimeError):
-    """A GPU kernel could not be compiled, loaded or launched."""
+    """A kernel could not be compiled, loaded or launched."""

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from nonlin.backends.cpu.loop import emit_loop
-from nonlin.backends.cuda.cuda_c import CUDA
-from nonlin.backends.gpu.printer import print_kernels
-from nonlin.backends.metal.msl import METAL
-from nonlin.backends.native.target import host
+from nonlin.backends.cpu import Cpu
+from nonlin.backends.cuda import Cuda
+from nonlin.backends.metal import Metal
+from nonlin.backends.protocol import Backend
 from nonlin.dtypes import DType
 from nonlin.ir.formula import Formula
 
-_DIALECTS = {"cuda": CUDA, "metal": METAL}
-TARGETS = (*_DIALECTS, "llvm")
+TARGETS: dict[str, type[Backend]] = {"cuda": Cuda, "metal": Metal, "llvm": Cpu}
 
 
 def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool) -> str:
@@ -21,6 +19,4 @@ def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool
     if backward:
         formula = formula.vjp(tuple(range(formula.arity)))
     program = formula.program(dtype, (dtype,) * formula.arity, (dtype,) * len(formula.outputs))
-    if target in _DIALECTS:
-        return print_kernels(program, _DIALECTS[target])
-    return emit_loop(program, host())
+    return TARGETS[target].source(program)

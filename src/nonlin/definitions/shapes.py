@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from nonlin import frontends
-from nonlin.core import Activation, find_proxy
+from nonlin.core import Activation, given_options
 
 
 class _Packable(Activation):
-    def _call(
-        self, gate: Any, up: Any, dim: int | None, out: Any, inplace: bool, **choices: Any
+    def _unpack(
+        self, gate: Any, up: Any, dim: int | None, choices: dict[str, Any], **options: Any
     ) -> Any:
+        """A call with one packed array, or a mistake."""
         inputs, dim = self._pack(gate, up, dim)
-        proxy = find_proxy(inputs)
-        if proxy is not None:
-            return self._record(proxy, out, inplace, *inputs, dim=dim, **choices)
-        return self._apply(inputs, tuple(choices.values()), out, inplace, dim)
+        record = frontends.recorder(inputs)
+        if record is not None:
+            return record(self, inputs, {"dim": dim, **choices, **given_options(options)})
+        return self._apply(inputs, tuple(choices.values()), dim=dim, **options)
 
     def _backward(self, dy: Any, gate: Any, up: Any, dim: int | None, *choices: Any) -> Any:
         inputs, dim = self._pack(gate, up, dim)
@@ -44,8 +45,11 @@ class Gated(_Packable):
         dim: int | None = None,
         out: Any = None,
         inplace: bool = False,
+        where: Any = True,
     ) -> Any:
-        return self._call(gate, up, dim, out, inplace)
+        if up is None or dim is not None or type(up) is int:
+            return self._unpack(gate, up, dim, {}, out=out, inplace=inplace, where=where)
+        return self._elementwise(gate, up, out=out, inplace=inplace, where=where)
 
     def backward(self, dy: Any, /, gate: Any, up: Any = None, *, dim: int | None = None) -> Any:
         """The gradients of gate and up, or the one gradient of a packed array."""
@@ -62,8 +66,12 @@ class GatedWithChoice(_Packable):
         dim: int | None = None,
         out: Any = None,
         inplace: bool = False,
+        where: Any = True,
     ) -> Any:
-        return self._call(gate, up, dim, out, inplace, approximate=approximate)
+        if up is None or dim is not None or type(up) is int:
+            choices = {"approximate": approximate}
+            return self._unpack(gate, up, dim, choices, out=out, inplace=inplace, where=where)
+        return self._elementwise(gate, up, approximate, out=out, inplace=inplace, where=where)
 
     def backward(
         self,
@@ -81,9 +89,15 @@ class GatedWithChoice(_Packable):
 
 class Halved(_Packable):
     def __call__(  # type: ignore[override]
-        self, input: Any, dim: int = -1, *, out: Any = None, inplace: bool = False
+        self,
+        input: Any,
+        dim: int = -1,
+        *,
+        out: Any = None,
+        inplace: bool = False,
+        where: Any = True,
     ) -> Any:
-        return self._call(input, None, dim, out, inplace)
+        return self._unpack(input, None, dim, {}, out=out, inplace=inplace, where=where)
 
     def backward(self, dy: Any, /, input: Any, dim: int = -1) -> Any:
         """The gradient of the whole input."""
@@ -92,24 +106,33 @@ class Halved(_Packable):
 
 class PerChannel(Activation):
     def __call__(  # type: ignore[override]
-        self, input: Any, weight: Any, *, out: Any = None, inplace: bool = False
+        self, input: Any, weight: Any, *, out: Any = None, inplace: bool = False, where: Any = True
     ) -> Any:
-        proxy = find_proxy((input, weight))
-        if proxy is not None:
-            return self._record(proxy, out, inplace, input, weight)
-        return self._apply((input,), (self._along_channels(input, weight),), out, inplace)
+        record = frontends.recorder((input, weight))
+        if record is not None:
+            options = given_options({"out": out, "inplace": inplace, "where": where})
+            return record(self, (input, weight), options)
+        spread = self._along_channels(input, weight)
+        return self._elementwise(input, spread, out=out, inplace=inplace, where=where)
 
     def backward(self, dy: Any, /, input: Any, weight: Any) -> Any:
         """The gradients of the input and, if it is an array, of the weight."""
         spread = self._along_channels(input, weight)
         found = frontends.dispatch("backward", self._definition, (dy, input), (spread,))
-        return (found[0], found[1].reshape(_shape(weight))) if type(found) is tuple else found
+        if type(found) is not tuple or spread is weight:
+            return found
+        return found[0], found[1].reshape(_shape(weight))
 
     def _along_channels(self, x: Any, weight: Any) -> Any:
         if isinstance(weight, list | tuple):
             return self._along_channels(x, np.asarray(weight)).tolist()
-        if not getattr(weight, "ndim", 0):
-            return weight
+        if not getattr(weight, "ndim", 0) or (hasattr(weight, "dims") and hasattr(x, "dims")):
+            return weight  # a number, or an array whose axes have names to go by
+        if not hasattr(weight, "reshape"):
+            raise TypeError(
+                f"{self.__name__}: weights go by position, so a {type(weight).__name__}'s labels "
+                "would be ignored; pass its values"
+            )
         shape, count = _shape(x), math.prod(weight.shape)
         channels = shape[1] if len(shape) > 1 else 1
         if weight.ndim > 1 or count not in (1, channels):
@@ -117,6 +140,8 @@ class PerChannel(Activation):
                 f"{self.__name__}: an input of shape {shape} takes 1 weight or {channels} in a "
                 f"row, not shape {tuple(weight.shape)}"
             )
+        if len(shape) in (1, 2):
+            return weight
         return weight.reshape((count, *[1] * (len(shape) - 2)) if shape else ())
 
 

@@ -3,22 +3,46 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nonlin.extras import require
+
 if TYPE_CHECKING:
-    from nonlin.frontends import torch as torch
     from nonlin.frontends.base import Frontend
     from nonlin.ir.definition import Definition
 
 _LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "mlx": "mlx"}
 
 
-def __getattr__(name: str) -> Any:
-    if name in ("numpy", *_LIBRARIES.values()):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def dispatch(
+    action: str,
+    definition: Definition,
+    arrays: tuple[Any, ...],
+    parameters: tuple[Any, ...],
+    **options: Any,
+) -> Any:
+    """Call the `Frontend` method named `action`, on the front end of the arrays' library."""
+    library = common_library(definition.name, (*arrays, *parameters, options.get("out")))
+    return _frontend(library).serve(action, definition, arrays, parameters, **options)
+
+
+def recorder(values: tuple[Any, ...]) -> Callable[..., Any] | None:
+    """If a value is a symbolic tracer's, what records `(function, args, kwargs)` as one step."""
+    for value in values:
+        library = library_of(value)
+        if library is not None:
+            return _frontend(library).recorder(values)
+    return None
+
+
+def module_of(activation: Any, inplace: bool, parameters: dict[str, Any]) -> Any:
+    require("torch", extra="torch")
+    from nonlin.frontends.torch.module import ActivationModule
+
+    return ActivationModule(activation, inplace=inplace, **parameters)
 
 
 def library_of(value: object) -> str | None:
@@ -44,18 +68,10 @@ def common_library(name: str, values: tuple[Any, ...]) -> str:
     return found or "numpy"
 
 
-def dispatch(
-    action: str,
-    definition: Definition,
-    arrays: tuple[Any, ...],
-    parameters: tuple[Any, ...],
-    **options: Any,
-) -> Any:
-    """Call the `Frontend` method named `action`, on the front end of the arrays' library."""
-    library = common_library(definition.name, (*arrays, *parameters, options.get("out")))
-    if library == "torch":
-        from nonlin.frontends import torch
+def _frontend(library: str) -> Frontend:
+    if library == "torch":  # Dynamo can follow this form of import only
+        from nonlin.frontends.torch import FRONTEND
 
-        return torch.enter(action, definition, arrays, parameters, options)
-    frontend: Frontend = (globals().get(library) or __getattr__(library)).FRONTEND
-    return getattr(frontend, action)(definition, arrays, parameters, **options)
+        return FRONTEND
+    frontend: Frontend = importlib.import_module(f"{__name__}.{library}").FRONTEND
+    return frontend

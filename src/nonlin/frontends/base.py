@@ -5,13 +5,14 @@ from __future__ import annotations
 import numbers
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nonlin.backends.layout import Ints, broadcast_shape
 from nonlin.dtypes import FLOAT32, DType
+from nonlin.frontends.quantized import make_table
 from nonlin.frontends.task import Task
 from nonlin.ir.definition import Definition
 
@@ -20,6 +21,21 @@ class Frontend(ABC):
     """`forward`, `backward` and `quantized` serve the public calls; the rest are their steps."""
 
     library: str
+
+    def serve(
+        self,
+        action: str,
+        definition: Definition,
+        arrays: tuple[Any, ...],
+        parameters: tuple[Any, ...],
+        **options: Any,
+    ) -> Any:
+        """Call `forward`, `backward` or `quantized`."""
+        return getattr(self, action)(definition, arrays, parameters, **options)
+
+    def recorder(self, values: Sequence[Any]) -> Callable[..., Any] | None:
+        """If a value is a symbolic tracer's, what records `(function, args, kwargs)` as one step."""
+        return None
 
     @abstractmethod
     def as_float(self, name: str, value: Any, like: Any = None) -> Any:
@@ -79,9 +95,12 @@ class Frontend(ABC):
         out: Any = None,
         inplace: bool = False,
         dim: int | None = None,
+        where: Any = True,
     ) -> Any:
         """With `dim`, the one input holds the definition's two, as its halves along that axis."""
         name = definition.name
+        if where is not True:
+            raise TypeError(f"{name}: where= is for NumPy arrays; use {self.library}'s own where")
         out = destination(name, inputs[0], out, inplace)
         task, arrays = self.prepare(definition, inputs, parameters)
         if dim is not None:
@@ -141,8 +160,6 @@ class Frontend(ABC):
         inplace: bool = False,
         **scales: Any,
     ) -> Any:
-        from nonlin.frontends.quantized import make_table
-
         name, (codes,) = definition.name, inputs
         table = make_table(definition, parameters, dtype_name(codes), **scales)
         out = destination(name, codes, out, inplace)
@@ -170,6 +187,16 @@ class Frontend(ABC):
         if len(dtypes) > 1 and dtype.bits == 16:
             dtype = FLOAT32
         return Task(formula, scalars, dtype, (dtype,)), arrays
+
+    def direct_task(self, definition: Definition, values: Sequence[Any]) -> Task | None:
+        """The task for a call's inputs and parameters, if it takes their arrays as they are."""
+        count = len(definition.inputs)
+        if any(np.isscalar(each) or each is None for each in values[:count]):
+            return None
+        task, arrays = self.prepare(definition, values[:count], values[count:])
+        given = [each for each in values if hasattr(each, "dtype") and not np.isscalar(each)]
+        is_same = len(given) == len(arrays) and all(map(operator.is_, given, arrays))
+        return task if is_same else None
 
     def require_destination(
         self, name: str, out: Any, arrays: Sequence[Any], shape: Ints, dtype: str

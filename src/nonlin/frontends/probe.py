@@ -10,7 +10,8 @@ import numpy as np
 from nonlin import ops
 from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from nonlin.frontends.numpy import FRONTEND, TO_NUMPY
+from nonlin.frontends.direct import ndarrays
+from nonlin.frontends.direct.ndarrays import TO_NUMPY
 from nonlin.frontends.task import Task
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node
@@ -33,7 +34,7 @@ def find_fault(run: Run) -> str | None:
             results = run(task, arrays, columns)
         except KernelError as error:
             return str(error)
-        for got, right in zip(results, FRONTEND.evaluate(task, given, given[0].shape), strict=True):
+        for got, right in zip(results, ndarrays.evaluate(task, given), strict=True):
             bits = f"u{right.itemsize}"
             wrong = (got.view(bits) != right.view(bits)) & ~(np.isnan(got) & np.isnan(right))
             if wrong.any():

@@ -10,7 +10,7 @@ import numpy as np
 
 from nonlin.caching import remember
 from nonlin.dtypes import FLOAT64
-from nonlin.frontends.numpy import FRONTEND
+from nonlin.frontends.direct import ndarrays
 from nonlin.frontends.task import Task
 from nonlin.ir.definition import Definition
 
@@ -54,7 +54,7 @@ def make_table(
         codes = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
         with np.errstate(all="ignore"):
             task = Task(formula, scalars, FLOAT64, (FLOAT64,))
-            (values,) = FRONTEND.evaluate(task, [(codes - zero_point) * scale], (256,))
+            (values,) = ndarrays.evaluate(task, [(codes - zero_point) * scale])
             steps = np.nan_to_num(np.rint(values / out_scale))
         entries = np.clip(steps + out_zero_point, _OFFSETS[dtype], _OFFSETS[dtype] + 255)
         table = remember(

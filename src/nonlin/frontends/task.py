@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from nonlin.caching import remember
 from nonlin.dtypes import DType
 from nonlin.ir.formula import Formula
 from nonlin.ir.interpret import Library
@@ -18,6 +19,13 @@ class Task:
     scalars: tuple[float, ...]
     dtype: DType  # of the activation's result: it fixes the compute type and the thresholds
     output_dtypes: tuple[DType, ...]
+    # A plan for each kind of arrays that it has run on. Equal tasks share them.
+    plans: dict[Any, Any] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        key, recent = (self.scalars, self.dtype, self.output_dtypes), self.formula.recent
+        plans = recent.get(key)
+        object.__setattr__(self, "plans", remember(recent, key, {}) if plans is None else plans)
 
     def derive(self, formula: Formula, output_dtypes: Sequence[DType]) -> Task:
         return Task(formula, self.scalars, self.dtype, tuple(output_dtypes))
@@ -30,4 +38,5 @@ class Task:
         return self.formula.program(self.dtype, tuple(input_dtypes), self.output_dtypes)
 
     def replay(self, library: Library, arrays: Sequence[Any]) -> list[Any]:
-        return self.formula.replay(library, arrays, self.scalars, self.dtype)
+        constants = self.formula.constants(self.scalars, self.dtype)
+        return self.formula.replay(library, arrays, constants, self.dtype)

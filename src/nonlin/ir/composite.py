@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 
-from nonlin.ir.graph import Node, fold, inputs, node, rebuild, size_limit, substitute
+from nonlin.ir.graph import Node, fold, inputs, node, ordered, rebuild, size_limit, substitute
 from nonlin.ir.value import Operand, Value, as_real
+
+_MAX_TRACED = 2000  # a derivative may define the next one, without end
+
+# Those with a lowering, which are all made when nonlin is imported.
+library: weakref.WeakSet[Composite] = weakref.WeakSet()
 
 
 class Composite:
@@ -38,6 +46,8 @@ class Composite:
         self.meaning = meaning
         self.partials = partials
         self.lowering = lowering
+        if lowering is not None:
+            library.add(self)
 
     def __call__(self, *operands: Operand) -> Value:
         return Value(node("call", *map(as_real, operands), attr=self))
@@ -48,6 +58,13 @@ class Composite:
         assert self.meaning is not None
         with size_limit():
             return as_real(self.meaning(*map(Value, self.symbols)))
+
+    @cached_property
+    def slopes(self) -> list[Node]:
+        """The partials, as graphs over `symbols`."""
+        with size_limit():
+            given = self.partials(*map(Value, self.symbols)) if self.partials else ()
+            return list(map(as_real, given))
 
     def bind(self, graph: Node, args: Sequence[Node]) -> Node:
         """A graph over `symbols`, moved onto other arguments."""
@@ -67,6 +84,23 @@ def inline(outputs: Sequence[Node], keep: Callable[[Composite], bool]) -> list[N
         return composite.bind(bodies[composite], args)
 
     return fold(outputs, step)
+
+
+def called_by(outputs: Sequence[Node]) -> list[Composite]:
+    return list(dict.fromkeys(each.attr for each in ordered(outputs) if each.op == "call"))
+
+
+def trace_derivatives(outputs: Sequence[Node]) -> None:
+    """Run every supplied derivative now, so that it reads the same globals as its formula did.
+
+    One that fails will fail again if it is ever needed.
+    """
+    met = called_by(outputs)
+    for composite in islice(met, _MAX_TRACED):
+        if not has_lowering(composite):
+            with suppress(Exception):
+                met += [each for each in called_by([composite.body]) if each not in met]
+                met += [each for each in called_by(composite.slopes) if each not in met]
 
 
 def has_lowering(composite: Composite) -> bool:

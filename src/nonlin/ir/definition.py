@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from nonlin.ir.composite import Composite, has_lowering, inline
+from nonlin.ir.composite import Composite, has_lowering, inline, trace_derivatives
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node, size_limit
 from nonlin.ir.value import Operand, Value, apply
@@ -76,15 +76,22 @@ class Definition:
         self.is_sealed = False
         # Given the scalar parameters by name, says what is wrong with them, if anything.
         self.complaint: Callable[..., str | None] | None = None
-        # Device type -> "float32" or "lower", where PyTorch's autocast casts this function.
+        # Device type -> "float32" or "lower", where mixed precision casts this function's input.
         self.autocast: Mapping[str, str] = {}
         # The usual (scale, uint8 zero point) of a quantized result, if the range is fixed.
         self.quantized_range: tuple[float, int] | None = None
-        # Front ends keep what they prepared for recent calls here.
-        self.recent: dict[Any, Any] = {}
+        # What users call, and so what a tracer records and a pickle names.
+        self.activation: Any = None
+        # What is called with this definition's own arguments: the same, unless that rearranges them.
+        self.caller: Any = None
+        # Front ends keep a plan for each recent kind of call here.
+        self.plans: dict[Any, Any] = {}
         self._composites: dict[tuple[Any, ...], Composite] = {}
         self._formulas: dict[tuple[Any, ...], Formula] = {}
         self._take_token()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.activation, "_definition")
 
     def _take_token(self) -> None:
         # Stands for this definition in a compiler's graph, which can hold only plain values.
@@ -103,8 +110,9 @@ class Definition:
                 f"{self.name}: its derivative must take the same arguments: {', '.join(names)}"
             ) from None
         self.rule = rule
+        del by_token[self.token]
         self._take_token()
-        for cache in (self.recent, self._composites, self._formulas):
+        for cache in (self.plans, self._composites, self._formulas):
             cache.clear()
 
     def defaults(self, /, *leading: Any, **given: Any) -> tuple[Any, ...]:
@@ -125,14 +133,22 @@ class Definition:
         """Check parameter values. Whatever is not a number is taken for an array."""
         choices, numeric = self._sort(values)
         scalars = {name: value for name, value in numeric.items() if type(value) is float}
-        key = (choices, tuple(scalars))
-        if key not in self._formulas:
-            self._formulas.setdefault(key, self._formula(choices, list(numeric), list(scalars)))
         arrays = tuple(value for name, value in numeric.items() if name not in scalars)
-        return Bound(self._formulas[key], arrays, tuple(scalars.values()))
+        return Bound(self._formula(choices, tuple(scalars)), arrays, tuple(scalars.values()))
+
+    def choices_in(self, values: Sequence[Any]) -> tuple[int, ...]:
+        """For each `Literal` parameter, the place of its value among the declared members."""
+        pairs = zip(self.parameters, values, strict=True)
+        return tuple([self._choice(each, value) for each, value in pairs if each.choices])
+
+    def scalar_formula(self, choices: tuple[int, ...]) -> Formula:
+        """The formula that takes every numeric parameter as a scalar."""
+        return self._formula(
+            choices, tuple(each.name for each in self.parameters if not each.choices)
+        )
 
     def generic_formula(self, **choices: Any) -> Formula:
-        """The formula that takes every numeric parameter as a scalar."""
+        """`scalar_formula` for choices given by name, and named after them."""
         numeric = [each.name for each in self.parameters if each.role is not Role.CHOICE]
         for name in choices.keys() & numeric:
             raise TypeError(f"{self.name}: {name} is an argument of the kernel, not of its source")
@@ -156,8 +172,9 @@ class Definition:
             raise TypeError(f"{self.name}: a definition cannot use '/', *args or **kwargs")
         if isinstance(annotation, str):
             annotation = _resolve(annotation, self.function.__globals__)
-        if typing.get_origin(annotation) is Literal:
-            return Argument(name, Role.CHOICE, default, typing.get_args(annotation))
+        plain = annotation.__origin__ if typing.get_origin(annotation) is Annotated else annotation
+        if typing.get_origin(plain) is Literal:
+            return Argument(name, Role.CHOICE, default, typing.get_args(plain))
         if default is not parameter.empty and not _is_number(default):
             raise TypeError(
                 f"{self.name}: the default of {name!r} must be a number, or the argument must be "
@@ -168,16 +185,13 @@ class Definition:
                 return Argument(name, role, default)
         return Argument(name, Role.INPUT if default is parameter.empty else Role.SCALAR, default)
 
-    def _sort(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        choices, numeric, scalars = [], {}, {}
-        for (name, role, _, allowed), value in zip(self.parameters, values, strict=True):
+    def _sort(self, values: Sequence[Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
+        """(the place of each choice among its members, the other parameters by name)."""
+        numeric, scalars = {}, {}
+        for (name, role, _, _), value in zip(self.parameters, values, strict=True):
             if role is Role.CHOICE:
-                if (
-                    hasattr(value, "__len__") and not isinstance(value, str)
-                ) or value not in allowed:
-                    raise ValueError(f"{self.name}: {name} must be one of {allowed}, not {value!r}")
-                choices.append(value)
-            elif _is_number(value):
+                continue
+            if _is_number(value):
                 # Adding 0 drops the sign of a zero, which cache keys could not tell apart.
                 numeric[name] = scalars[name] = float(value) + 0.0
                 if math.isnan(scalars[name]):
@@ -188,9 +202,24 @@ class Definition:
                 numeric[name] = value
         if self.complaint and scalars.keys() == numeric.keys() and self.complaint(**scalars):
             raise ValueError(f"{self.name}: {self.complaint(**scalars)}")
-        return tuple(choices), numeric
+        return self.choices_in(values), numeric
 
-    def _formula(self, choices: tuple[Any, ...], numeric: list[str], scalars: list[str]) -> Formula:
+    def _choice(self, argument: Argument, value: Any) -> int:
+        """The place of the declared member that a value stands for: 2 for 2.0, and so on."""
+        name, allowed = argument.name, argument.choices
+        is_single = isinstance(value, str | bytes) or not hasattr(value, "__len__")
+        equal = [index for index, each in enumerate(allowed) if is_single and each == value]
+        if not equal:
+            raise ValueError(f"{self.name}: {name} must be one of {allowed}, not {value!r}")
+        return next((index for index in equal if type(allowed[index]) is type(value)), equal[0])
+
+    def _formula(self, choices: tuple[int, ...], scalars: tuple[str, ...]) -> Formula:
+        if (choices, scalars) not in self._formulas:
+            self._formulas.setdefault((choices, scalars), self._trace(choices, scalars))
+        return self._formulas[choices, scalars]
+
+    def _trace(self, choices: tuple[int, ...], scalars: tuple[str, ...]) -> Formula:
+        numeric = [each.name for each in self.parameters if each.role is not Role.CHOICE]
         arrays = [name for name in numeric if name not in scalars]
         count = len(self.inputs)
         nodes = dict(zip(arrays, inputs(len(arrays), count), strict=True))
@@ -199,10 +228,11 @@ class Definition:
         result = self._call(choices, operands, {name: Value(nodes[name]) for name in numeric})
         with size_limit():  # traces the function, and counts what it calls
             inline([result.node], has_lowering)
+        trace_derivatives([result.node])
         return Formula(self.name, count + len(arrays), [result.node], scalars)
 
     def _call(
-        self, choices: tuple[Any, ...], operands: Sequence[Operand], numeric: dict[str, Any]
+        self, choices: tuple[int, ...], operands: Sequence[Operand], numeric: dict[str, Any]
     ) -> Value:
         if choices not in self._composites:
             self._composites[choices] = self._composite(choices)
@@ -212,14 +242,15 @@ class Definition:
         )
         return self._composites[choices](*operands, *rounded)
 
-    def _composite(self, choices: tuple[Any, ...]) -> Composite:
+    def _composite(self, choices: tuple[int, ...]) -> Composite:
         arguments = [*self.inputs, *self.parameters]
         names = [each.name for each in arguments if each.role is not Role.CHOICE]
-        literals = [each.name for each in arguments if each.role is Role.CHOICE]
+        literals = [each for each in arguments if each.role is Role.CHOICE]
+        chosen = {each.name: each.choices[at] for each, at in zip(literals, choices, strict=True)}
         rule = self.rule
 
         def by_name(values: Sequence[Value]) -> dict[str, Any]:
-            return dict(zip([*names, *literals], [*values, *choices], strict=True))
+            return dict(zip(names, values, strict=True), **chosen)
 
         def meaning(*values: Value) -> Operand:
             try:
@@ -257,6 +288,6 @@ def _resolve(annotation: str, scope: dict[str, Any]) -> Any:
     for text, names in ((annotation, scope), (head.rpartition(".")[2] + bracket + rest, ours)):
         try:
             return eval(text, dict(names))
-        except (NameError, AttributeError):
+        except Exception:  # it may be prose
             continue
     return None

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nonlin.ir.composite import Composite
-from nonlin.ir.graph import ONE, TRUE, ZERO, Kind, Node, fold, node, size_limit
+from nonlin.ir.graph import ONE, TRUE, ZERO, Kind, Node, fold, node
 from nonlin.ir.value import Operand, Value, as_real, sign
 
 
@@ -108,10 +108,8 @@ def _choose(condition: Node, chosen: Slope | None, other: Slope | None) -> Slope
 
 def _partial(composite: Composite, index: int) -> Slope | None:
     """A composite's derivative in one argument, over its own symbols."""
-    with size_limit():
-        given = composite.partials(*map(Value, composite.symbols)) if composite.partials else ()
-    if index < len(given):
-        return _find_flat_pieces(as_real(given[index]))
+    if index < len(composite.slopes):
+        return _find_flat_pieces(composite.slopes[index])
     return differentiate([composite.body], composite.symbols[index])[0]
 
 

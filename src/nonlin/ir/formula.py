@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from nonlin.dtypes import DType
 from nonlin.ir.composite import has_lowering, inline, is_elementary
 from nonlin.ir.differentiate import Slope, differentiate, settle, total
-from nonlin.ir.graph import TRUE, Kind, Node, inputs, node, ordered, substitute
+from nonlin.ir.graph import TRUE, ZERO, Kind, Node, inputs, node, ordered, substitute
 from nonlin.ir.interpret import HostPart, Library, interpret
 from nonlin.ir.lower import Program
 from nonlin.ir.value import Value
@@ -36,7 +36,7 @@ class Formula:
         self.scalar_names = scalar_names
         # Whether it is one output: a slope times its last input.
         self.is_linear_in_last = False
-        # Front ends keep the launches that they prepared for recent layouts here.
+        # Front ends keep what they prepared for recent parameters here.
         self.recent: dict[Any, Any] = {}
         self._derived: dict[tuple[Any, ...], Any] = {}
 
@@ -66,15 +66,19 @@ class Formula:
         """Lower for a call whose result is of `dtype`."""
         return self._once(Formula._program, self, dtype, input_dtypes, output_dtypes)
 
+    def constants(self, scalars: Sequence[float], dtype: DType) -> list[float]:
+        """All that a replay needs of the parameters."""
+        return self._replayable[1].evaluate(scalars, dtype)
+
     def replay(
-        self, library: Library, arrays: Sequence[Any], scalars: Sequence[float], dtype: DType
+        self, library: Library, arrays: Sequence[Any], constants: Sequence[Any], dtype: DType
     ) -> list[Any]:
         """Evaluate with a library's own operations, on arrays already of the compute type.
 
         An output that ignores some input may come back smaller than the others.
         """
         outputs, host, leaves = self._replayable
-        known = host.constants(library, scalars, dtype)
+        known = host.as_constants(library, constants)
         for leaf in leaves:
             known[leaf] = arrays[leaf.attr] != 0 if leaf.op == "flag" else arrays[leaf.attr]
         return interpret(outputs, library, known, dtype)
@@ -82,6 +86,12 @@ class Formula:
     @cached_property
     def is_transcendental(self) -> bool:
         return any(each.op == "call" for each in ordered(self._replayable[0]))
+
+    @cached_property
+    def needs_fma(self) -> bool:
+        """Whether a replay, which rounds a product before adding to it, would change a result."""
+        nodes = ordered(self._replayable[0])
+        return any(each.op == "fma" and each.args[2] is not ZERO for each in nodes)
 
     @cached_property
     def overrides_derivative(self) -> bool:

@@ -93,15 +93,11 @@ class HostPart:
                 )
         return rounded
 
-    def constants(
-        self, library: Library, scalars: Sequence[float], dtype: DType
-    ) -> dict[Node, Any]:
-        """Their values as a library's own constants."""
+    def as_constants(self, library: Library, values: Sequence[Any]) -> dict[Node, Any]:
+        """What `evaluate` gave, as a library's own constants."""
         return {
-            each: library["truth"](bool(value))
-            if each.kind is Kind.BOOL
-            else library["real"](value)
-            for each, value in zip(self.nodes, self.evaluate(scalars, dtype), strict=True)
+            each: library["truth" if each.kind is Kind.BOOL else "real"](values[index])
+            for index, each in enumerate(self.nodes)
         }
 
     def _round(self, threshold: float, dtype: DType) -> np.float64:

@@ -9,7 +9,7 @@ from nonlin.dtypes import MASK, DType
 from nonlin.ir.composite import has_lowering, inline
 from nonlin.ir.graph import ZERO, Kind, Node, fold, node, ordered, real, rebuild, truth
 from nonlin.ir.interpret import HostPart, reads_parameter
-from nonlin.ir.value import Value
+from nonlin.ir.value import Value, as_real
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
 
@@ -18,8 +18,8 @@ class Program:
     """One element's arithmetic for fixed dtypes: all that a back end needs to know.
 
     Every real is of type `compute`. Input i is read by the node `input` i, or by `flag` i if its
-    dtype is MASK; `results[i]` is rounded once and stored to output i. Constants are already
-    values of the compute type.
+    dtype is MASK; `results[i]` is rounded once and stored to output i. A condition that is
+    not stored as a MASK is 1 or 0. Constants are already values of the compute type.
     """
 
     def __init__(
@@ -49,12 +49,19 @@ class Program:
         for index, each in enumerate(self.uniform_nodes):
             argument = node("uniform", attr=index)
             known[each] = _is_set(argument) if each.kind is Kind.BOOL else argument
-        self.results = fold(fold(outputs, self._lower, known), self._round_constant)
+        lowered = [
+            each if stored is MASK else as_real(Value(each))
+            for each, stored in zip(fold(outputs, self._lower, known), output_dtypes, strict=True)
+        ]
+        self.results = fold(lowered, self._round_constant)
         self.nodes = ordered(self.results)
 
     def uniforms(self, scalars: Sequence[float]) -> list[float]:
         """The kernel's scalar arguments, one for each of `uniform_nodes`."""
         return self._arguments.evaluate(scalars, self.dtype)
+
+    def encoded_uniforms(self, scalars: Sequence[float]) -> bytes:
+        return b"".join(map(self.compute.encode, self.uniforms(scalars)))
 
     def describe_uniforms(self) -> list[str]:
         """How to work out each scalar argument from the parameters, in ASCII."""
@@ -73,7 +80,7 @@ class Program:
         return fold(self.uniform_nodes, step)
 
     def _constants(self, part: HostPart) -> dict[Node, Node]:
-        return part.constants({"real": real, "truth": truth}, (), self.dtype)
+        return part.as_constants({"real": real, "truth": truth}, part.evaluate((), self.dtype))
 
     def _lower(self, current: Node, args: list[Node]) -> Node:
         if current.op == "call":

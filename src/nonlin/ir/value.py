@@ -148,12 +148,6 @@ class Value:
         name = function.__name__
         raise TypeError(f"numpy.{name} cannot take a traced value; {_advice(name)}")
 
-    @classmethod
-    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        # A TypeError from an operator would be swallowed and reworded by PyTorch.
-        name = function.__name__
-        raise TypeError(f"torch's {name} cannot take a traced value; {_advice(name)}")
-
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a traced value has no attribute {name!r}; {_advice(name)}")
 

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import _has_any_global_hook
 
 from nonlin.definitions.gated import geglu, swiglu
-from nonlin.frontends.torch import context
+from nonlin.frontends.torch import torch_private as private
 from nonlin.models import recompute
 from nonlin.models.swap import Swap, current_swap, safe_to_keep, supports
 
@@ -27,7 +26,7 @@ class _Deferred:
         self.version = version  # of the gate, if other code can reach it in the meantime
 
     def check_gate(self) -> None:
-        if self.version is not None and self.gate._version != self.version:
+        if self.version is not None and private.version_of(self.gate) != self.version:
             raise RuntimeError(
                 "a fused activation's input has been modified by an inplace operation before its "
                 "product: patch this model with fuse=False, or exclude this module"
@@ -69,9 +68,14 @@ def defer(activation: Any, gate: Any, exposed: tuple[Any, ...] | None = None) ->
     is_kept = gate.requires_grad and torch.is_grad_enabled() and not swap["copies_input"]
     if is_dynamo_compiling() or not is_kept:
         return _Deferred(activation, swap, gate.clone(), None)
-    if context.is_transformed() or gate.is_inference() or any(_may_alias(gate, t) for t in exposed):
+    if (
+        recompute.is_transformed()
+        or gate.is_inference()
+        or any(_may_alias(gate, t) for t in exposed)
+    ):
         return activation(gate)
-    return _Deferred(activation, swap, gate, gate._version)
+    version = private.version_of(gate)
+    return activation(gate) if version is None else _Deferred(activation, swap, gate, version)
 
 
 def multiply(left: Any, right: Any) -> Any:
@@ -91,17 +95,12 @@ def multiply(left: Any, right: Any) -> Any:
 
 def _is_observed(activation: Any) -> bool:
     """Whether anything would notice that the module was not called."""
-    return isinstance(activation, nn.Module) and bool(
-        activation._forward_hooks
-        or activation._forward_pre_hooks
-        or activation._backward_hooks
-        or activation._backward_pre_hooks
-        or _has_any_global_hook()
-        or "forward" in activation.__dict__
+    return isinstance(activation, nn.Module) and (
+        private.has_hooks(activation) or "forward" in activation.__dict__
     )
 
 
 def _may_alias(gate: Tensor, value: Any) -> bool:
     if supports(value):
-        return torch._C._is_alias_of(gate, value)  # type: ignore[attr-defined, no-any-return]
+        return bool(private.is_alias_of(gate, value))
     return not (value is None or isinstance(value, int | float | str))

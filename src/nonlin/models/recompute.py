@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
 from nonlin.core import Activation
-from nonlin.frontends.torch import context
+from nonlin.frontends.torch import torch_private as private
 
 
 class _Origin(NamedTuple):
@@ -27,7 +27,7 @@ class _Origin(NamedTuple):
 
     activation: Activation
     parameters: dict[str, Any]
-    version: int  # of the output
+    version: int | None  # of the output
     address: int
 
 
@@ -37,18 +37,18 @@ class _Recipe:
     def __init__(self, origin: _Origin, inputs: tuple[Tensor, ...], saved: Tensor) -> None:
         self.origin = origin
         self.inputs = [each.detach() for each in inputs]
-        self.versions = [each._version for each in inputs]
+        self.versions = [private.version_of(each) for each in inputs]
         self.view = saved.shape, saved.stride(), saved.storage_offset()
 
     def evaluate(self) -> Tensor:
         activation, parameters = self.origin.activation, self.origin.parameters
-        if [each._version for each in self.inputs] != self.versions:
+        if [private.version_of(each) for each in self.inputs] != self.versions:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: the input of nonlin.{activation.__name__}, from which its "
                 "output is recomputed"
             )
-        with torch._C._DisableAutocast():
+        with private.without_autocast():
             output: Tensor = activation(*self.inputs, **parameters)
         return output.as_strided(*self.view)
 
@@ -57,7 +57,7 @@ class _Pass:
     """One forward pass, and the nodes of it that have been looked at."""
 
     def __init__(self) -> None:
-        self.first = torch._C._autograd._get_sequence_nr()
+        self.first = private.next_node_number()
         self.seen: set[int] = set()  # by number, so that no abandoned branch is kept alive
 
     def release_behind(self, nodes: list[Any]) -> None:
@@ -65,7 +65,7 @@ class _Pass:
             node = nodes.pop()
             if node is None:
                 continue
-            number = node._sequence_nr()
+            number = private.number_of(node)
             if number < self.first or number in self.seen:
                 continue
             self.seen.add(number)
@@ -107,28 +107,31 @@ def offer(output: Tensor, activation: Activation, parameters: dict[str, Any]) ->
     # A learned parameter may be sharded or offloaded by the time that the output is needed.
     is_learned = any(isinstance(each, Tensor) for each in parameters.values())
     if isinstance(node, BackwardCFunction) and not is_learned:
-        origin = _Origin(activation, parameters, output._version, output.data_ptr())
+        origin = _Origin(activation, parameters, private.version_of(output), output.data_ptr())
         node.nonlin_origin = origin  # type: ignore[attr-defined]
         current.release_behind([node])
 
 
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return private.in_functorch() or private.in_forward_mode()
+
+
 def _must_stand_aside() -> bool:
-    return (
-        not torch.is_grad_enabled()
-        or context.is_transformed()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        or torch._C._current_graph_task_id() != -1  # a checkpoint is running its forward again
-        or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())  # between graph breaks
-    )
+    can_start = private.CAN_RECOMPUTE and torch.is_grad_enabled()
+    return not can_start or is_transformed() or private.others_have_the_graph()
 
 
 def _release(slot: Any) -> None:
     saved = slot.data
     if type(saved) is not Tensor or slot.unpack_hook is not None:
         return
-    output = saved if saved._base is None else saved._base
+    output = private.base_of(saved)
     origin: _Origin | None = getattr(output.grad_fn, "nonlin_origin", None)
-    if origin is None or (origin.version, origin.address) != (output._version, output.data_ptr()):
+    if origin is None or (origin.version, origin.address) != (
+        private.version_of(output),
+        output.data_ptr(),
+    ):
         return
     try:
         inputs = output.grad_fn.saved_tensors  # type: ignore[union-attr]
@@ -144,10 +147,13 @@ def _can_remake(output: Tensor, inputs: tuple[Tensor, ...]) -> bool:
     first = inputs[0]
     if first.dtype is not output.dtype:  # the activation kept a mask
         return False
-    if any(isinstance(t if t._base is None else t._base, torch.nn.Parameter) for t in inputs):
+    if any(isinstance(private.base_of(t), torch.nn.Parameter) for t in inputs):
         return False
     # Written in place, an output has the layout of its input, and the kept copy may have another.
-    return output._version == 0 or (first.stride(), 0) == (output.stride(), output.storage_offset())
+    return private.version_of(output) == 0 or (first.stride(), 0) == (
+        output.stride(),
+        output.storage_offset(),
+    )
 
 
 def _saved_slots(node: Any) -> Iterator[Any]:
@@ -161,7 +167,7 @@ def _saved_slots(node: Any) -> Iterator[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _slot_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    return [name for name in dir(kind) if name.startswith(private.SAVED_PREFIX)]
 
 
 def _tensors_in(result: Any) -> Iterator[Tensor]:

@@ -15,8 +15,8 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 from nonlin.definitions import activations
 from nonlin.dtypes import FLOATS
 from nonlin.extras import MissingExtraError
-from nonlin.frontends.torch import devices
-from nonlin.frontends.torch.context import TO_TORCH
+from nonlin.frontends.torch import devices, torch_private
+from nonlin.frontends.torch.plans import TO_TORCH
 from nonlin.models import recompute
 
 _FLOATS = tuple(TO_TORCH[each] for each in FLOATS.values())
@@ -39,20 +39,17 @@ class Swap(TypedDict):
     needs_contiguous: NotRequired[bool]
 
 
+@torch_private.constant_to_dynamo  # type: ignore[untyped-decorator]  # it cannot trace the probe
 def _has_kernels(device: torch.device) -> bool:
     if device.type in _unequipped:
         return False
     try:
-        return devices.has_kernels(device)
+        return devices.backend_for(device) is not None
     except (MissingExtraError, RuntimeError) as error:  # the latter if NVRTC cannot be loaded
         _unequipped.add(device.type)
         message = f"patched models run their original code on {device.type}: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
-
-
-# Dynamo cannot trace the probe. This is assume_constant_result, without the cost of importing it.
-_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def supports(x: Any) -> bool:

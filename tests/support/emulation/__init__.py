@@ -4,36 +4,33 @@ emulator = Emulator("metal", programs)     # one compile for all
 (y,) = emulator.evaluate(programs[0], [x], scalars)
 """
 
-import copy
 import ctypes
 
 import numpy as np
 
-from nonlin.backends.cpu import kernel as cpu
-from nonlin.backends.cuda.cuda_c import CUDA
-from nonlin.backends.cuda.kernel import MAX_THREADS
-from nonlin.backends.gpu import grid, signature
-from nonlin.backends.gpu.printer import print_kernels
-from nonlin.backends.layout import MASK_VIEW, plan_loops
-from nonlin.backends.metal import kernel as metal
-from nonlin.backends.metal.msl import METAL
-from nonlin.dtypes import FLOAT64, MASK
-from nonlin.frontends.numpy import TO_NUMPY, view_of
+from nonlin.backends.cpu import Cpu
+from nonlin.backends.cuda import Cuda
+from nonlin.backends.cuda.launch import Door
+from nonlin.backends.metal import Metal
+from nonlin.backends.native.cpython import address_of
+from nonlin.backends.source import TARGETS
+from nonlin.dtypes import MASK
+from nonlin.frontends.direct import ndarrays
+from nonlin.frontends.direct.entry import Plan
+from nonlin.frontends.direct.ndarrays import TO_NUMPY
 from support.emulation.build import build
 from support.emulation.shaders import TorchLibrary
 
-DIALECTS = {"cuda": CUDA, "metal": METAL}
-
 
 class Runner:
-    """A mask is an array of uint8. The loops follow the first output."""
+    """A back end on NumPy arrays. A mask is an array of uint8. The loops follow the first output."""
+
+    def __init__(self, backend):
+        self.backend = backend
 
     def run(self, program, inputs, outputs, scalars=()):
-        views = [
-            [MASK_VIEW if each.dtype == np.uint8 else view_of(each) for each in side]
-            for side in (inputs, outputs)
-        ]
-        self.launch(program, plan_loops(*views), scalars, [*inputs, *outputs])
+        launch = self.backend.load(program, scalars)
+        ndarrays.run(Plan.of(launch, program.input_dtypes, program.output_dtypes), inputs, outputs)
 
     def evaluate(self, program, inputs, scalars=()):
         """New row-major outputs, which start out as junk."""
@@ -48,42 +45,36 @@ class Runner:
         return outputs
 
 
-class Cpu(Runner):
+def on_cpu():
     """The CPU back end, to compare with."""
+    return Runner(Cpu(lambda: 1))
 
-    def launch(self, program, loops, scalars, arrays):
-        job = cpu.prepare(program, loops, scalars)
-        job.run(1, loops.elements, [each.ctypes.data for each in arrays])
+
+class HostGpu:
+    """A CUDA device whose kernels are host builds. `skip` leaves out so many launches."""
+
+    def __init__(self, kernels):
+        self._kernels, self._functions, self.skip = kernels, [None], 0
+        parameters = ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3
+        self._launch = ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(self._run)
+        self._current = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda context: 0)
+        self.door = Door(0, address_of(self._current), 0, 0, address_of(self._launch))
+
+    def load(self, source, names):
+        self._functions += [self._kernels[source][name] for name in names]
+        return list(range(len(self._functions) - len(names), len(self._functions)))
+
+    def _run(self, function, blocks, _y, _z, threads, *rest):
+        self.skip -= 1
+        if self.skip < 0:
+            self._functions[function].run(rest[-2], threads, blocks)
+        return 0
 
 
 class Emulator(Runner):
     def __init__(self, target, programs, architecture=90):
-        sources = [print_kernels(each, DIALECTS[target]) for each in programs]
-        self.target = target
-        self.kernels = dict(zip(programs, build(target, sources, architecture), strict=True))
-        self._shaders = {}
-
-    def launch(self, program, loops, scalars, arrays):
-        if self.target == "cuda":
-            planned = grid.plan_launch(program, loops, scalars, MAX_THREADS)
-            self.launch_cuda(program, planned, [each.ctypes.data for each in arrays])
-            return
-        if program not in self._shaders:
-            # A copy, or a real Mac would find the stand-in in the program's cache.
-            self._shaders[program] = copy.copy(program)
-            self._shaders[program].compiled = {}
-        library = TorchLibrary(self.kernels[program])
-        metal.Job(self._shaders[program], loops, scalars, lambda source: library).run(arrays)
-
-    def launch_cuda(self, program, planned, addresses):
-        kernel = self.kernels[program][signature.kernel_name(program, planned.kernel)]
-        real = ctypes.c_double if program.compute is FLOAT64 else ctypes.c_float
-        layout = (ctypes.c_int64 * grid.layout_capacity(program))(*planned.layout)
-        for first_thread, threads in planned.batches:
-            arguments = [
-                *map(ctypes.c_void_p, addresses),
-                *map(ctypes.c_int64, (planned.elements, first_thread)),
-                *[layout] * bool(planned.layout),
-                *map(real, planned.uniforms),
-            ]
-            kernel.run_on(arguments, grid.TILE, threads // grid.TILE)
+        sources = list(map(TARGETS[target].source, programs))
+        built = dict(zip(sources, build(target, sources, architecture), strict=True))
+        self.gpu, self.libraries = HostGpu(built), {s: TorchLibrary(k) for s, k in built.items()}
+        is_cuda = target == "cuda"
+        super().__init__(Cuda(lambda: self.gpu, int) if is_cuda else Metal(self.libraries.get))

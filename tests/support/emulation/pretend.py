@@ -3,17 +3,16 @@
 import torch
 
 import nonlin
-from nonlin.frontends.torch import devices, gpus
+from nonlin.frontends.torch import devices
 from support.arrays import assert_same_bits, sample, to_numpy, to_torch
 
 
 def pretend(monkeypatch, device):
-    """Only activations defined after this are safe to use: launchers are cached by tensor."""
-    upload = gpus._upload
-    monkeypatch.setattr(gpus, "_obstacles", {})
-    monkeypatch.setattr(gpus, "_upload", lambda array, _: upload(array, "cpu"))
-    monkeypatch.setattr(devices, "has_kernels", lambda _: gpus.has_kernels(device))
-    monkeypatch.setattr(devices, "bind", lambda *args: gpus.bind(*args[:3], device))
+    """Only activations defined after this are safe to use: plans are cached by tensor."""
+    upload, verdict = devices._upload, devices.verdict
+    monkeypatch.setattr(devices, "verdicts", {})
+    monkeypatch.setattr(devices, "_upload", lambda array, _: upload(array, "cpu"))
+    monkeypatch.setattr(devices, "verdict", lambda _: verdict(device))
 
 
 def new_activations():
@@ -29,7 +28,6 @@ def new_activations():
 
 
 def transposed(shape, dtype="float32", seed=0):
-    """Dense, but not in the order that the CPU's shortcut would take for itself."""
     return to_torch(sample(shape, dtype, seed, specials=True)).T
 
 

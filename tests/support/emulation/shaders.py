@@ -36,7 +36,7 @@ class TorchKernel:
     def __init__(self, kernel, max_threads_per_threadgroup):
         self._kernel = kernel
         self.max_threads_per_threadgroup = max_threads_per_threadgroup
-        self.launches = []
+        self.launches, self.skip = [], 0  # so many launches are left out
 
     def __call__(self, *args, threads, group_size):
         if group_size > self.max_threads_per_threadgroup:
@@ -55,7 +55,8 @@ class TorchKernel:
             assert kept[-1].nbytes <= 4096
             buffers.append((kept[-1].ctypes.data, rf"constant {name}[{'*' if is_list else '&'}]"))
         self.launches.append(threads)
-        dispatch(self._kernel, buffers, threads)
+        if len(self.launches) > self.skip:
+            dispatch(self._kernel, buffers, threads)
 
 
 class TorchLibrary:

@@ -10,7 +10,7 @@ from nonlin.dtypes import BFLOAT16, MASK, DType
 from nonlin.ir.graph import Node
 from nonlin.ir.lower import Program
 
-STEP = 64  # a loop's count is a positive multiple of this
+STEP = 64  # a loop may touch elements up to the next multiple of this
 
 _BINARY = {
     "add": "fadd",
@@ -86,7 +86,8 @@ def wrap_loop(
         [
             "define void @loop(i64 %count, ptr %operands, ptr %arguments) nounwind {",
             "entry:",
-            f"  %steps = lshr i64 %count, {writer.lanes.bit_length() - 1}",
+            f"  %padded = add i64 %count, {writer.lanes - 1}",
+            f"  %steps = lshr i64 %padded, {writer.lanes.bit_length() - 1}",
             *writer.lines,
             "  %next = add nuw i64 %step, 1",
             "  %more = icmp ne i64 %next, %steps",

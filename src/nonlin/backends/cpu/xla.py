@@ -1,21 +1,21 @@
-"""A handler for XLA's foreign function interface that runs any contiguous job."""
+"""A handler for XLA's foreign function interface that runs any job on contiguous buffers."""
 
 from __future__ import annotations
 
 import ctypes
-from functools import cache
 
 from llvmlite import ir
 
 from nonlin.backends import threads
 from nonlin.backends.cpu.runtime import runtime
-from nonlin.backends.cpu.runtime.job import FrameField
+from nonlin.backends.cpu.runtime.job import JobField
 from nonlin.backends.native.builder import Function
-from nonlin.backends.native.jit import Code
-from nonlin.backends.native.target import host
+from nonlin.backends.native.cpython import forever
+from nonlin.backends.native.jit import Code, for_the_process
+from nonlin.backends.native.loops import LoopsField, OperandField, new_loops, operand_of
 
 # The versions of xla/ffi/api/c_api.h whose structures are laid out as below, in 8-byte words.
-KNOWN_VERSIONS = ((0, 3),)
+KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
 _EXTENSION, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 5, 10, 15  # of XLA_FFI_CallFrame
 _LIST_SIZE, _LIST_ITEMS, _ATTRIBUTE_ITEMS = 2, 4, 5
 _DATA, _RANK, _DIMS = 3, 4, 5  # of XLA_FFI_Buffer
@@ -23,9 +23,13 @@ _ARRAY_DATA = 2
 _EXTENSION_TYPE, _METADATA_QUERY, _METADATA, _VERSION = 1, 1, 3, 3
 
 
-@cache
-def handler() -> Code:
-    """Its one attribute is the job's words, and every buffer has the shape of the first result."""
+@for_the_process
+def handler() -> int:
+    """The handler's address.
+
+    Its one attribute is the job, then each operand's element size. Its first buffer holds the
+    kernel's arguments, and every other has the shape of the first result.
+    """
     module = ir.Module("xla")
     f = Function(module, "handler", 1)
     (call,) = f.args
@@ -33,19 +37,29 @@ def handler() -> Code:
         with f.when((call[_EXTENSION][_EXTENSION_TYPE] & 0xFFFFFFFF).equals(_METADATA_QUERY)):
             call[_EXTENSION][_METADATA][_VERSION] = 1 << 32  # 0.1, the oldest that XLA accepts
             f.leave()
-    lists = call.slot(_ARGUMENTS), call.slot(_RESULTS)
-    frame = f.stack(lists[0][_LIST_SIZE] + lists[1][_LIST_SIZE] + FrameField.ADDRESSES)
-    frame[FrameField.JOB] = call.slot(_ATTRIBUTES)[_ATTRIBUTE_ITEMS][0][_ARRAY_DATA]
-    frame[FrameField.COUNT] = 1
-    result = lists[1][_LIST_ITEMS][0]
-    with f.count(0, result[_RANK]) as axis:
-        frame[FrameField.COUNT] = frame[FrameField.COUNT] * result[_DIMS][axis]
-    filled = f.variable(FrameField.ADDRESSES)
-    for buffers in lists:
-        with f.count(0, buffers[_LIST_SIZE]) as index:
-            frame[filled] = buffers[_LIST_ITEMS][index][_DATA]
+    given, results = call.slot(_ARGUMENTS), call.slot(_RESULTS)
+    job = call.slot(_ATTRIBUTES)[_ATTRIBUTE_ITEMS][0][_ARRAY_DATA]
+    count, first = f.variable(1), results[_LIST_ITEMS][0]
+    with f.count(0, first[_RANK]) as axis:
+        count.set(count * first[_DIMS][axis])
+    f.leave_if(count.equals(0))
+    loops = new_loops(f, given[_LIST_SIZE] + results[_LIST_SIZE] - 1, f.constant(1))
+    loops[LoopsField.COUNT] = loops[LoopsField.SHAPE] = count
+    loops[LoopsField.DEPTH] = 1
+    filled = f.variable(0)
+    for buffers, start in ((given, 1), (results, 0)):
+        with f.count(start, buffers[_LIST_SIZE]) as index:
+            operand = operand_of(loops, filled)
+            operand[OperandField.ADDRESS] = buffers[_LIST_ITEMS][index][_DATA]
+            operand[OperandField.SIZE] = operand[OperandField.STRIDES] = job[
+                filled + JobField.WORDS
+            ]
+            operand[OperandField.DENSE] = 1
             filled.set(filled + 1)
     threads.get_num_threads()  # fills the cell
-    f.call(runtime().run_address, frame, f.word(f.raw(ctypes.addressof(threads.cell)))[0])
+    team = f.constant(ctypes.addressof(threads.cell))[0]
+    f.call(runtime().run, job, loops, given[_LIST_ITEMS][0][_DATA], team)
     f.leave()
-    return Code(str(module), host(), "handler")
+    code = Code(str(module), "handler")
+    forever((code, threads.cell))
+    return code.addresses[0]

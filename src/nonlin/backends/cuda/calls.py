@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -33,3 +35,19 @@ class Checked:
 def api(name: str) -> Checked:
     """Either "nvrtc" or "driver"."""
     return Checked(name)
+
+
+def driver_error(name: str, status: int) -> KernelError:
+    """The error for a status that native code got."""
+    known = {each.value: each.name for each in api("driver").raw.CUresult}
+    return KernelError(f"{name} failed: {known.get(status, status)}")
+
+
+def driver_function(name: str) -> int:
+    """The address of one of the driver's functions, for native code to call."""
+    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    address, legacy_stream = ctypes.c_void_p(), ctypes.c_uint64(1)
+    library.cuGetProcAddress_v2(name.encode(), ctypes.byref(address), 12000, legacy_stream, None)
+    if not address.value:
+        raise KernelError(f"the CUDA driver has no {name}")
+    return address.value

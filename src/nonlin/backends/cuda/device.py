@@ -6,8 +6,9 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from nonlin.backends.cuda.calls import api
+from nonlin.backends.cuda.calls import api, driver_function
 from nonlin.backends.cuda.compiler import compile_for
+from nonlin.backends.cuda.launch import Door
 from nonlin.locks import fork_safe_lock
 
 T = TypeVar("T")
@@ -31,28 +32,26 @@ class Device:
         )
         self.architecture: int = 10 * major + minor
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
+        self.door = Door(int(self._context), *map(driver_function, Door._fields[1:]))
         # Never unloaded: a captured graph may go on launching a kernel whose activation is gone.
         self._modules: dict[bytes, Any] = {}
 
-    def within(self, action: Callable[..., T], *args: Any) -> T:
-        """Act in this GPU's context. An autograd thread may have none, or another GPU's."""
-        if int(self.driver.cuCtxGetCurrent()) == int(self._context):
-            return action(*args)
+    def _within(self, action: Callable[..., T], *args: Any) -> T:
         self.driver.cuCtxPushCurrent(self._context)
         try:
             return action(*args)
         finally:
             self.driver.cuCtxPopCurrent()
 
-    def load(self, source: str, names: list[str]) -> list[Any]:
-        """The named functions of a source, which is compiled only the first time."""
+    def load(self, source: str, names: list[str]) -> list[int]:
+        """The handles of the named functions of a source, which is compiled only the first time."""
         key = hashlib.sha256(source.encode()).digest()
         with _lock:
             if key not in self._modules:
                 image = compile_for(source, self.architecture).image
-                self._modules[key] = self.within(self.driver.cuModuleLoadData, image)
+                self._modules[key] = self._within(self.driver.cuModuleLoadData, image)
         find = self.driver.cuModuleGetFunction
-        return [self.within(find, self._modules[key], name.encode()) for name in names]
+        return [int(self._within(find, self._modules[key], name.encode())) for name in names]
 
 
 def get_device(ordinal: int) -> Device:

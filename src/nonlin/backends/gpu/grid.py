@@ -1,12 +1,8 @@
-"""How elements are shared among threads, and the arguments of one launch."""
+"""How elements are shared among threads."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from nonlin.backends.gpu import signature
-from nonlin.backends.layout import Ints, Loops
 from nonlin.ir.lower import Program
 
 TILE = 256  # threads; a launch is a whole number of tiles
@@ -40,33 +36,13 @@ def layout_capacity(program: Program) -> int:
     return min(_MAX_AXES * (1 + len(signature.arrays(program))), _MAX_WORDS)
 
 
+def too_deep(program: Program, depth: int) -> ValueError:
+    """The error for a layout beyond that capacity."""
+    return ValueError(
+        f"{program.name}: {len(signature.arrays(program))} arrays with {depth} axes that cannot be "
+        "merged are too many for a GPU kernel's arguments; make some of them contiguous"
+    )
+
+
 def _narrowest(program: Program) -> int:
     return min(each.dtype.size for each in signature.arrays(program))
-
-
-class Plan(NamedTuple):
-    """A launch that lacks only its arrays."""
-
-    kernel: str
-    elements: int
-    layout: Ints  # empty for the contiguous kernel
-    uniforms: list[float]
-    batches: list[tuple[int, int]]  # (first thread, threads); none if there are no elements
-
-
-def plan_launch(program: Program, loops: Loops, scalars: Sequence[float], max_threads: int) -> Plan:
-    """`max_threads`, a multiple of TILE, is the size of the largest grid."""
-    arrays = [index for index, size in enumerate(loops.sizes) if size]
-    layout = []
-    if loops.elements and not all(map(loops.is_dense, arrays)):
-        for axis, extent in enumerate(loops.shape):
-            layout += [extent, *(loops.strides[i][axis] // loops.sizes[i] for i in arrays)]
-    if len(layout) > layout_capacity(program):
-        raise ValueError(
-            f"{program.name}: {len(arrays)} arrays with {len(loops.shape)} axes that cannot be "
-            "merged are too many for a GPU kernel's arguments; make some of them contiguous"
-        )
-    kernel = "strided" if layout else "contiguous"
-    threads = thread_count(program, kernel, loops.elements)
-    batches = [(at, min(max_threads, threads - at)) for at in range(0, threads, max_threads)]
-    return Plan(kernel, loops.elements, tuple(layout), program.uniforms(scalars), batches)

@@ -1,1 +1,77 @@
-"""Apple GPUs: the Metal Shading Language, which PyTorch or MLX compiles and launches."""
+"""Apple GPUs: Metal, launched through a library like that of `torch.mps.compile_shader`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nonlin.backends.gpu import grid, signature
+from nonlin.backends.gpu.printer import print_kernels
+from nonlin.backends.metal.msl import METAL
+from nonlin.backends.native.loops import Loops
+from nonlin.backends.protocol import KernelError, Launch
+from nonlin.ir.lower import Program
+from nonlin.locks import fork_safe_lock
+
+MAX_THREADS = 2**31  # a thread's position has 32 bits, and nothing checks that
+
+# PyTorch's own cache of pipelines has no lock.
+_lock = fork_safe_lock()
+
+
+class Metal:
+    def __init__(self, compile_shader: Callable[[str], Any]) -> None:
+        self._compile_shader = compile_shader
+
+    @staticmethod
+    def source(program: Program) -> str:
+        return print_kernels(program, METAL)
+
+    def load(self, program: Program, scalars: Sequence[float]) -> Launch:
+        uniforms, kernels = program.uniforms(scalars), self._kernels(program)
+        per_tile = {k: grid.TILE * grid.elements_per_thread(program, k) for k in kernels}
+        groups = {k: min(grid.TILE, kernels[k].max_threads_per_threadgroup) for k in kernels}
+        capacity = grid.layout_capacity(program)
+
+        def launch(address: int, *buffers: Any) -> None:
+            loops = Loops.at(address)
+            layout, count = _layout(loops), loops.elements
+            if len(layout) > capacity:
+                raise grid.too_deep(program, len(loops.shape))
+            name, lists = signature.KERNELS[bool(layout)], list(filter(None, (layout, uniforms)))
+            total = -(-count // per_tile[name]) * grid.TILE
+            for first in range(0, total, MAX_THREADS):
+                threads = min(MAX_THREADS, total - first)
+                kernels[name](
+                    *buffers, count, first, *lists, threads=threads, group_size=groups[name]
+                )
+
+        return launch
+
+    def _kernels(self, program: Program) -> dict[str, Any]:
+        with _lock:
+            if self not in program.compiled:
+                source = self.source(program)
+                try:
+                    library = self._compile_shader(source)
+                    kernels = {
+                        each: getattr(library, signature.kernel_name(program, each))
+                        for each in signature.KERNELS
+                    }
+                except (RuntimeError, SyntaxError) as error:
+                    raise KernelError(f"Metal could not compile {program.name}: {error}") from error
+                program.compiled[self] = library, kernels
+            found: dict[str, Any] = program.compiled[self][1]
+            return found
+
+
+def _layout(loops: Loops) -> list[int]:
+    """The strided kernel's argument, or nothing if the contiguous kernel will do."""
+    arrays = [index for index, size in enumerate(loops.sizes) if size]
+    if all(map(loops.is_dense, arrays)):
+        return []
+    return [
+        word
+        for axis, extent in enumerate(loops.shape)
+        for word in (extent, *(loops.strides[i][axis] // loops.sizes[i] for i in arrays))
+    ]

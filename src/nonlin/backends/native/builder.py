@@ -48,6 +48,7 @@ class Word:
     __and__ = _arithmetic("and_")
     __or__ = _arithmetic("or_")
     __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
     __lt__ = _comparison("<")
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
@@ -128,6 +129,12 @@ class Function:
     def minimum(self, a: Word, b: Number) -> Word:
         return self.choose(a < b, a, b)
 
+    def magnitude(self, a: Word) -> Word:
+        return self.choose(a < 0, a * -1, a)
+
+    def constant(self, number: int) -> Word:
+        return self.word(WORD(number))
+
     def address_of(self, callee: Function) -> Word:
         return self.word(self.builder.ptrtoint(callee.function, WORD))
 
@@ -140,12 +147,20 @@ class Function:
             target = self.builder.inttoptr(self.raw(callee), signature.as_pointer())
         return self.word(self.builder.call(target, [self.raw(arg) for arg in args]))
 
+    def call_int(self, callee: Number, *args: Number) -> Word:
+        """Call a C function that returns an `int`, and so leaves junk in half of the word."""
+        return self.call(callee, *args) & 0xFFFFFFFF
+
     def intrinsic(self, name: str, result: Any, *args: Any) -> Any:
         signature = ir.FunctionType(result, [arg.type for arg in args])
         return self.builder.call(self.function.module.declare_intrinsic(name, (), signature), args)
 
     def leave(self, result: Number = 0) -> None:
         self.builder.ret(self.raw(result))
+
+    def leave_if(self, condition: Word, result: Number = 0) -> None:
+        with self.when(condition):
+            self.leave(result)
 
     @contextmanager
     def when(self, condition: Word) -> Iterator[None]:

@@ -1,11 +1,34 @@
-"""The processor that code is generated for."""
+"""The processor that code is generated for, and the one way into LLVM."""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
+
+from nonlin.locks import fork_safe_lock, on_own_thread
+
+T = TypeVar("T")
+
+_lock = fork_safe_lock()
+_holder = threading.local()
+
+
+def with_llvm(action: Callable[[], T]) -> T:
+    """Act alone, and beyond Ctrl-C, which could strike while llvmlite holds a lock of its own."""
+
+    def alone() -> T:
+        with _lock:
+            try:
+                _holder.is_inside = True
+                return action()
+            finally:
+                _holder.is_inside = False
+
+    return action() if getattr(_holder, "is_inside", False) else on_own_thread(alone)
 
 
 class Target(NamedTuple):
@@ -67,6 +90,10 @@ _IMPLIED = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2", "avx512f")
 
 @cache
 def host() -> Target:
+    return with_llvm(_detect)
+
+
+def _detect() -> Target:
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot list them on every system

@@ -1,13 +1,12 @@
-"""What the primitive becomes in XLA: a call to our kernel, or JAX's own operations."""
+"""What a task becomes in XLA: a call to our kernel, or JAX's own operations.
+
+Either takes the task's `numbers` as an array, so that a new value need not be a new program.
+"""
 
 from __future__ import annotations
 
-import re
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,103 +15,147 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
-from nonlin.backends.cpu import kernel, xla
-from nonlin.backends.layout import Loops
+from nonlin.backends.cpu import job_of, xla
 from nonlin.backends.native.jit import Code
 from nonlin.dtypes import FLOATS
+from nonlin.frontends.jax import jax_private
 from nonlin.frontends.task import Task
 from nonlin.ir.interpret import FUNCTIONS, Library
 
 # XLA runs asynchronously and never says when it is done with an address, so this code stays.
 _handed_to_xla: set[Code] = set()
 
-# The primitives that JAX tells their devices when it lowers them, as partitioning requires.
-needs_devices = getattr(
-    sys.modules.get("jax._src.dispatch"), "prim_requires_devices_during_lowering", None
-)
-
-
-@cache
-def ffi_version() -> tuple[int, ...] | None:
-    with suppress(OSError):
-        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-        return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
-    return None
-
-
-def _is_known() -> bool:
-    return ffi_version() in xla.KNOWN_VERSIONS and needs_devices is not None
-
 
 def describe_path() -> str:
-    if _is_known():
-        return "CPU kernels through jax.ffi"
-    return f"replayed as jax.numpy operations (this JAX, with FFI {ffi_version()}, is not known)"
+    if jax_private.has_known_ffi():
+        return "CPU kernels through jax.ffi; under jit, XLA fuses the cheap functions itself"
+    return "replayed as jax.numpy operations"
+
+
+def numbers_of(task: Task, arrays: Any) -> tuple[np.ndarray, np.ndarray]:
+    """(a kernel's arguments, a replay's constants). Neither is empty."""
+    program, compute = task.program(_dtypes(arrays)), task.dtype.compute
+    lists = program.uniforms(task.scalars), task.formula.constants(task.scalars, task.dtype)
+    kernel, replay = (b"".join(map(compute.encode, [*each, 0.0])) for each in lists)
+    return np.frombuffer(kernel, compute.name), np.frombuffer(replay, compute.name)
 
 
 def as_replay(ctx: Any, *operands: Any, task: Task) -> Any:
-    return mlir.lower_fun(partial(_replay, task), multiple_results=True)(ctx, *operands)
+    constants = task.formula.constants(task.scalars, task.dtype)
+    return _lower(partial(replay, task, {}, constants), ctx, operands)
 
 
-def on_cpu(ctx: Any, *operands: Any, task: Task) -> Any:
-    # An exported program must not hold an address of this process.
-    if not _is_known() or ctx.module_context.lowering_parameters.for_export:
+def as_best_on_cpu(ctx: Any, *operands: Any, task: Task) -> Any:
+    """A call ends XLA's fusion, so it pays only where arithmetic, not memory, is the cost."""
+    if not (task.formula.is_transcendental or task.formula.needs_fma):
+        return _lower(partial(_fused, task), ctx, operands)
+    call = _kernel(ctx, task, ctx.avals_in)
+    if call is None:
         return as_replay(ctx, *operands, task=task)
-    dtypes = [FLOATS[each.dtype.name] for each in ctx.avals_in]
-    loops = Loops.contiguous([*dtypes, *task.output_dtypes])
-    job = kernel.prepare(task.program(dtypes), loops, task.scalars)
-    _handed_to_xla.add(job.code)
-    words = np.frombuffer(job.words + bytes(-len(job.words) % 8), np.int64)
+    return _lower(partial(call, numbers_of(task, ctx.avals_in)[0]), ctx, operands)
 
-    def call(*arrays: Any) -> tuple[Any, ...]:
+
+def alone_as_replay(ctx: Any, *operands: Any, task: Task) -> Any:
+    return _lower(lambda _, constants, *arrays: replay(task, {}, constants, *arrays), ctx, operands)
+
+
+def alone_on_cpu(ctx: Any, *operands: Any, task: Task) -> Any:
+    call = _kernel(ctx, task, ctx.avals_in[2:])
+    if call is None:
+        return alone_as_replay(ctx, *operands, task=task)
+    return _lower(lambda arguments, _, *arrays: call(arguments, *arrays), ctx, operands)
+
+
+def replay(task: Task, own: Library, constants: Any, *arrays: Any) -> list[Any]:
+    """`own` takes the place of some of the usual operations."""
+    compute = task.dtype.compute.name
+    library: Library = {
+        **{name: getattr(jax.lax, name.replace("sigmoid", "logistic")) for name in FUNCTIONS},
+        "real": lambda value: jnp.asarray(value, compute),
+        "truth": lambda value: jnp.asarray(value != 0),
+        "round": lambda array, dtype: array.astype(dtype.name).astype(compute),
+        "select": jnp.where,
+        **own,
+    }
+    widened = [each.astype(compute) for each in arrays]
+    results = task.formula.replay(library, widened, constants, task.dtype)
+    return [
+        jnp.broadcast_arrays(result, arrays[0])[0].astype(dtype.name)
+        for result, dtype in zip(results, task.output_dtypes, strict=True)
+    ]
+
+
+def _fused(task: Task, *arrays: Any) -> list[Any]:
+    """A replay with the kernel's roundings, as far as XLA can be held to them at no cost."""
+    known = task.formula.constants(task.scalars, task.dtype)
+    # Given constants, XLA would regroup them, and drop the + 0 that mends a -0.
+    hidden = jax.lax.optimization_barrier([jnp.asarray(c, task.dtype.compute.name) for c in known])
+    return replay(task, {"mul": _multiply, "div": _divide}, hidden, *arrays)
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    """In a form that is not fused with a following addition."""
+    product = a * b
+    return jnp.where(product == product, product, jnp.nan)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    """XLA would multiply by the reciprocal of a divisor that is one number, and round twice."""
+    return a / (b if b.ndim else jnp.where(a == a, b, a))
+
+
+def _lower(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+
+def _dtypes(arrays: Any) -> list[Any]:
+    return [FLOATS[each.dtype.name] for each in arrays]
+
+
+def _kernel(ctx: Any, task: Task, avals: Any) -> Callable[..., Any] | None:
+    """A function of the kernel's arguments and the arrays, if this program may call one."""
+    # An exported program must not hold an address of this process.
+    if not jax_private.has_known_ffi() or jax_private.is_for_export(ctx):
+        return None
+    rank, is_partitioned, dtypes = (
+        len(avals[0].shape),
+        jax_private.is_partitioned(ctx),
+        _dtypes(avals),
+    )
+    if is_partitioned is None:
+        return None
+    code, job = job_of(task.program(dtypes))
+    _handed_to_xla.add(code)
+    sizes = [each.size for each in (*dtypes, *task.output_dtypes)]
+    words = np.array([*np.frombuffer(job, np.int64), *sizes], np.int64)
+
+    def call(arguments: Any, *arrays: Any) -> tuple[Any, ...]:
         results = [jax.ShapeDtypeStruct(arrays[0].shape, each.name) for each in task.output_dtypes]
-        return tuple(jax.ffi.ffi_call(_target(), results)(*arrays, job=words))
+        return tuple(jax.ffi.ffi_call(_target(), results)(arguments, *arrays, job=words))
 
-    rank = len(ctx.avals_in[0].shape)
-    if rank and _is_partitioned(ctx.module_context.axis_context):
-        call = _on_each_shard(call, rank, len(operands), len(task.output_dtypes))
-    return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
+    if rank and is_partitioned:
+        return _on_each_shard(call, rank, len(avals), len(task.output_dtypes))
+    return call
 
 
 @cache
 def _target() -> str:
-    jax.ffi.register_ffi_target("nonlin", jax.ffi.pycapsule(xla.handler().addresses[0]), "cpu")
+    jax.ffi.register_ffi_target("nonlin", jax.ffi.pycapsule(xla.handler()), "cpu")
     return "nonlin"
-
-
-def _is_partitioned(axis_context: Any) -> bool:
-    """Whether XLA will split the program over devices. Inside shard_map, that is already done."""
-    return bool(getattr(axis_context, "num_devices", 1) > 1)
 
 
 def _on_each_shard(call: Callable[..., Any], rank: int, inputs: int, outputs: int) -> Any:
     """Left to itself, XLA would gather the arrays for a call that it knows nothing about."""
 
     def partition(mesh: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
-        sharding = results[0].sharding
-        return mesh, call, (sharding,) * outputs, (sharding,) * inputs
+        sharding, whole = results[0].sharding, jax.NamedSharding(mesh, jax.P())
+        return mesh, call, (sharding,) * outputs, (whole, *[sharding] * inputs)
 
     axes = " ".join(f"axis{index}" for index in range(rank))
     partitioned: Any = custom_partitioning(call)
     partitioned.def_partition(
         partition,
-        infer_sharding_from_operands=lambda mesh, arguments, _: (arguments[0].sharding,) * outputs,
-        sharding_rule=f"{', '.join([axes] * inputs)} -> {', '.join([axes] * outputs)}",
+        infer_sharding_from_operands=lambda mesh, arguments, _: (arguments[1].sharding,) * outputs,
+        sharding_rule=f"numbers, {', '.join([axes] * inputs)} -> {', '.join([axes] * outputs)}",
     )
     return partitioned
-
-
-def _replay(task: Task, *arrays: Any) -> list[Any]:
-    compute = task.dtype.compute.name
-    library: Library = {
-        **{name: getattr(jax.lax, name.replace("sigmoid", "logistic")) for name in FUNCTIONS},
-        "real": lambda value: jnp.asarray(value, compute),
-        "truth": jnp.asarray,
-        "round": lambda array, dtype: array.astype(dtype.name).astype(compute),
-        "select": jnp.where,
-    }
-    results = task.replay(library, [each.astype(compute) for each in arrays])
-    return [
-        jnp.broadcast_arrays(result, arrays[0])[0].astype(dtype.name)
-        for result, dtype in zip(results, task.output_dtypes, strict=True)
-    ]

@@ -17,18 +17,20 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from nonlin.dtypes import FLOATS
-from nonlin.frontends.jax import lowering
+from nonlin.frontends.jax import jax_private, lowering
 from nonlin.frontends.task import Task
 
 evaluate_p = Primitive("nonlin")
-evaluate_p.multiple_results = True
+# An eager call: a program to itself, whose first two arrays hold what the task's numbers give.
+_alone_p = Primitive("nonlin_alone")
+evaluate_p.multiple_results = _alone_p.multiple_results = True
 
 
 def made_alike(arrays: Sequence[Any]) -> Sequence[Any]:
     """Arrays of one shape, which inside shard_map also vary over the same mesh axes."""
     if len(arrays) == 1:
         return arrays
-    varying = [jax.typeof(each).mat.varying for each in arrays]
+    varying = [jax_private.varying_axes(each) for each in arrays]
     everywhere = frozenset().union(*varying)
     arrays = [
         each if own == everywhere else jax.lax.pcast(each, tuple(everywhere - own), to="varying")
@@ -39,12 +41,13 @@ def made_alike(arrays: Sequence[Any]) -> Sequence[Any]:
 
 @partial(jax.jit, static_argnums=0)
 def _compiled(task: Task, *arrays: Any) -> Any:
-    return evaluate_p.bind(*arrays, task=task)
+    return _alone_p.bind(*arrays, task=task)
 
 
 def _eager(*arrays: Any, task: Task) -> Any:
+    numberless = Task(task.formula, (), task.dtype, task.output_dtypes)
     with jax.disable_jit(False):
-        return _compiled(task, *arrays)
+        return _compiled(numberless, *lowering.numbers_of(task, arrays), *arrays)
 
 
 def _abstract(*avals: Any, task: Task) -> list[Any]:
@@ -99,6 +102,9 @@ ad.primitive_jvps[evaluate_p] = _jvp
 ad.primitive_transposes[evaluate_p] = _transpose
 batching.primitive_batchers[evaluate_p] = _batch
 mlir.register_lowering(evaluate_p, lowering.as_replay)
-mlir.register_lowering(evaluate_p, lowering.on_cpu, platform="cpu")
-if lowering.needs_devices is not None:
-    lowering.needs_devices.add(evaluate_p)
+mlir.register_lowering(evaluate_p, lowering.as_best_on_cpu, platform="cpu")
+_alone_p.def_abstract_eval(lambda _, __, *avals, task: _abstract(*avals, task=task))
+mlir.register_lowering(_alone_p, lowering.alone_as_replay)
+mlir.register_lowering(_alone_p, lowering.alone_on_cpu, platform="cpu")
+if jax_private.told_devices is not None:
+    jax_private.told_devices.update((evaluate_p, _alone_p))

@@ -16,7 +16,8 @@ from nonlin.backends.metal import lazy
 from nonlin.backends.metal.msl import METAL
 from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import FLOAT32, FLOATS, DType
-from nonlin.frontends import numpy, probe
+from nonlin.frontends import probe
+from nonlin.frontends.direct import ndarrays
 from nonlin.frontends.mlx import mlx_private
 from nonlin.frontends.task import Task
 from nonlin.ir.graph import node
@@ -99,7 +100,7 @@ def _program(task: Task, arrays: Sequence[mx.array]) -> Program:
 
 
 def _on_cpu(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
-    results = numpy.FRONTEND.evaluate(task, list(map(_to_numpy, arrays)), arrays[0].shape)
+    results = ndarrays.evaluate(task, list(map(_to_numpy, arrays)))
     return list(map(_from_numpy, results))
 
 
@@ -112,11 +113,11 @@ def _as_stored(array: mx.array) -> mx.array:
 
 
 def _to_numpy(array: mx.array) -> np.ndarray:
-    return np.asarray(_as_stored(array)).view(numpy.TO_NUMPY[FROM_MLX[array.dtype]])
+    return np.asarray(_as_stored(array)).view(ndarrays.TO_NUMPY[FROM_MLX[array.dtype]])
 
 
 def _from_numpy(array: np.ndarray) -> mx.array:
-    return mx.array(array.view(f"u{array.itemsize}")).view(TO_MLX[numpy.FROM_NUMPY[array.dtype]])
+    return mx.array(array.view(f"u{array.itemsize}")).view(TO_MLX[ndarrays.FROM_NUMPY[array.dtype]])
 
 
 def _metal_kernel(program: Program, rank: int) -> Any:

@@ -2,33 +2,88 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from nonlin.frontends.torch.frontend import FRONTEND
-from nonlin.frontends.torch.shortcut import shortcut, wider_shortcut
+from nonlin.frontends.direct import call_slot
+from nonlin.frontends.direct.entry import Depth, Entry, make_entry
+from nonlin.frontends.torch import autograd, memory, plans
+from nonlin.frontends.torch.rules import TorchRules, can_overwrite
 from nonlin.ir.definition import Definition
 
-__all__ = ["FRONTEND", "enter", "shortcut", "wider_shortcut"]
+
+class TorchFrontend(TorchRules):
+    """The rules, behind the three ways in: the short path, Dynamo and torch.fx."""
+
+    @cached_property
+    def _entries(self) -> dict[type, Entry]:
+        reader = memory.native().reader
+        entry = make_entry(reader, self._learn, depth=Depth.GRADIENT, claim=_claim, is_public=True)
+        return {Tensor: entry, torch.nn.Parameter: entry}
+
+    def _learn(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Any:
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        task, target = self.direct_task(definition, values), values[0] if inplace else out
+        if task is None or not plans.has_kernels(tensors):
+            return None
+        kind = plans.TO_TORCH[task.dtype], tensors[0].device
+        if target is not None and (getattr(target, "dtype", None), target.device) != kind:
+            return None
+        if out is not None and plans.needs_gradient([*tensors, out]):
+            return None
+        if plans.needs_gradient(tensors):
+            recipe = autograd.recipe_for(task, tensors)
+            serve: Any = partial(_overwrite, recipe) if inplace else autograd.recorder(recipe)
+        else:
+            serve = plans.plan(task, tensors)
+        device = tensors[0].device.type
+        if target is not None or device not in definition.autocast:
+            return serve
+        return partial(_unless_autocast, device, serve)
+
+    def serve(self, action: str, definition: Definition, *call: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():
+            # Imported only now, because loading Dynamo takes seconds.
+            from nonlin.frontends.torch import dynamo
+
+            return dynamo.serve(action, definition, *call, **options)
+        call_slot.open_short_path(definition, self._entries)
+        return super().serve(action, definition, *call, **options)
+
+    def recorder(self, values: Sequence[Any]) -> Callable[..., Any] | None:
+        if not is_dynamo_compiling() and "torch.fx" in sys.modules:
+            for each in values:
+                if isinstance(each, torch.fx.Proxy):
+                    return partial(each.tracer.create_proxy, "call_function")
+        return None
 
 
-def enter(
-    action: str,
-    definition: Definition,
-    arrays: tuple[Any, ...],
-    parameters: tuple[Any, ...],
-    options: dict[str, Any],
-) -> Any:
-    if is_dynamo_compiling():
-        # Imported only now, because loading Dynamo takes seconds.
-        from nonlin.frontends.torch.dynamo import opaque
+def _claim(out: Tensor) -> bool:
+    if out.is_inference():
+        return torch.is_inference_mode_enabled()
+    torch.autograd.graph.increment_version(out)
+    return True
 
-        # To Dynamo, a NumPy scalar is an array.
-        parameters = tuple(
-            torch.as_tensor(p) if isinstance(p, np.ndarray) else p for p in parameters
-        )
-        return opaque(action, definition.token, arrays, parameters, **options)
-    return getattr(FRONTEND, action)(definition, arrays, parameters, **options)
+
+def _overwrite(recipe: Any, target: Tensor, *tensors: Tensor) -> Tensor | None:
+    return autograd.record(recipe, target, *tensors) if can_overwrite(target, tensors) else None
+
+
+def _unless_autocast(device: str, serve: Any, out: None, *tensors: Tensor) -> Tensor | None:
+    if torch.is_autocast_enabled(device):
+        return None
+    outputs = (
+        [serve(None, *tensors)]
+        if callable(serve)
+        else plans.entries().run(serve, None, False, *tensors)
+    )
+    return outputs and outputs[0]  # type: ignore[return-value]
+
+
+FRONTEND = TorchFrontend()

@@ -10,28 +10,28 @@ import torch
 from torch import Tensor
 
 from nonlin.backends import layout
-from nonlin.backends.cpu import kernel
+from nonlin.dtypes import BYTE
 from nonlin.frontends.base import dtype_name
+from nonlin.frontends.direct.entry import Plan
 from nonlin.frontends.quantized import make_table
-from nonlin.frontends.torch import devices, kernels
+from nonlin.frontends.torch import devices, memory, plans, torch_private
 from nonlin.ir.definition import Definition
 
 _CODES = {"quint8": torch.uint8, "qint8": torch.int8}
 
 
 def look_up(table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
-    if not codes.is_cpu or not kernels.can_run([codes] if out is None else [codes, out]):
+    tensors = [codes] if out is None else [codes, out]
+    if not (codes.is_cpu and plans.has_kernels(tensors) and memory.native().is_unwatched()):
         entries = torch.tensor(table.tolist(), dtype=codes.dtype, device=codes.device)
         found = entries[codes.to(torch.int32) & 255]
         return found if out is None else out.copy_(found)
     if out is None:
-        out = kernels.fresh(torch.empty_like(codes))
+        out = plans.fresh(torch.empty_like(codes))
     else:
         torch.autograd.graph.increment_version(out)
-    loops = layout.plan_loops([kernels.view_of(codes)], [kernels.view_of(out)])
-    devices.bind_cpu_job(kernel.prepare_lookup(table.tobytes(), loops), loops.elements)(
-        [codes, out]
-    )
+    plan = Plan.of(devices.CPU.load_table(table.tobytes()), [BYTE], [BYTE])
+    plans.entries().run(plan, (out,), False, codes)
     return out
 
 
@@ -50,9 +50,12 @@ def on_quantized_tensor(
     table = make_table(
         definition, parameters, dtype_name(codes), scale=x.q_scale(), zero_point=x.q_zero_point()
     )
-    result = torch._empty_affine_quantized(
-        [x.numel()], scale=table.scale, zero_point=table.zero_point, dtype=x.dtype, device="cpu"
-    ).as_strided(x.shape, layout.dense_strides(x.shape, x.stride()))
+    kind: Any = {"scale": table.scale, "zero_point": table.zero_point, "dtype": x.dtype}
+    if torch_private.empty_quantized:
+        result: Tensor = torch_private.empty_quantized([x.numel()], **kind, device="cpu")
+    else:
+        result = torch.quantize_per_tensor(torch.zeros(x.numel(), device="cpu").float(), **kind)
+    result = result.as_strided(x.shape, layout.dense_strides(x.shape, x.stride()))
     look_up(table.entries, codes, _codes(result))
     return result if out is None else out.copy_(result)
 

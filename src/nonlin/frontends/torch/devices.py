@@ -1,63 +1,88 @@
-"""Which devices have kernels, and how a program is bound to each."""
+"""The back end of each device. A GPU gets one once it has passed its probe."""
 
 from __future__ import annotations
 
-import ctypes
 import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from nonlin.backends.cpu import kernel
-from nonlin.backends.layout import Loops
-from nonlin.frontends.torch import gpus
-from nonlin.ir.lower import Program
+from nonlin.backends.cpu import Cpu
+from nonlin.backends.cuda import Cuda
+from nonlin.backends.cuda.compiler import OLDEST_ARCHITECTURE
+from nonlin.backends.cuda.device import get_device
+from nonlin.backends.metal import Metal
+from nonlin.backends.protocol import Backend, KernelError
+from nonlin.frontends import probe
+from nonlin.frontends.direct.entry import Plan, make_entry
+from nonlin.frontends.direct.ndarrays import FROM_NUMPY, TO_NUMPY
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import memory, torch_private
+from nonlin.locks import on_own_thread
 
-Launcher = Callable[[Sequence[Tensor]], None]
+parallel_for = torch_private.PARALLEL_FOR
+if hasattr(os, "register_at_fork"):  # OpenMP hangs in the child of a process that has used it
+    os.register_at_fork(after_in_child=lambda: globals().update(parallel_for=0))
 
-
-def _find_parallel_for() -> int:
-    """PyTorch's own threads: a second pool would spin against them."""
-    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
-        try:
-            library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
-            return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
-        except (OSError, AttributeError):
-            continue
-    return 0
-
-
-parallel_for = _find_parallel_for()
-
-
-def _leave_openmp() -> None:
-    # OpenMP hangs in the child of a process that has used it.
-    global parallel_for
-    parallel_for = 0
+CPU = Cpu(lambda: parallel_for or torch.get_num_threads())
+# For each device that has been met: its back end, or why graphs are replayed there.
+verdicts: dict[torch.device, Backend | str] = {torch.device("cpu"): CPU}
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_openmp)
+def backend_for(device: torch.device) -> Backend | None:
+    found = verdict(device)
+    return None if isinstance(found, str) else found
 
 
-def cpu_team() -> int:
-    return parallel_for or torch.get_num_threads()
+def verdict(device: torch.device) -> Backend | str:
+    if device in verdicts:
+        return verdicts[device]
+    found = _candidate(device)
+    if not isinstance(found, str):
+        if _is_capturing(device):  # the probe waits for its results, which a capture forbids
+            return found
+        fault = on_own_thread(partial(probe.find_fault, partial(_run_probe, found, device)))
+        found = f"the kernels failed their check: {fault}" if fault else found
+        if fault and verdicts.setdefault(device, found) is found:
+            probe.warn_of(fault, str(device), "PyTorch")
+    return verdicts.setdefault(device, found)
 
 
-def has_kernels(device: torch.device) -> bool:
-    return device.type == "cpu" or gpus.has_kernels(device)
+def _candidate(device: torch.device) -> Backend | str:
+    if device.type == "mps":
+        return Metal(torch.mps.compile_shader)
+    if device.type != "cuda" or torch.version.hip:
+        return f"there are no kernels for {'ROCm' if device.type == 'cuda' else device.type}"
+    major, minor = torch.cuda.get_device_capability(device)
+    if 10 * major + minor < OLDEST_ARCHITECTURE:
+        return f"sm_{major}{minor} is older than sm_{OLDEST_ARCHITECTURE}"
+    return Cuda(partial(get_device, device.index), torch_private.cuda_stream(device.index))
 
 
-def bind(
-    program: Program, loops: Loops, scalars: Sequence[float], device: torch.device
-) -> Launcher:
-    """A function that runs the program on its inputs, then outputs, laid out as `loops` says."""
-    if device.type != "cpu":
-        return gpus.bind(program, loops, scalars, device)
-    return bind_cpu_job(kernel.prepare(program, loops, scalars), loops.elements)
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
-def bind_cpu_job(job: kernel.Job, elements: int) -> Launcher:
-    return lambda tensors: job.run(cpu_team(), elements, [each.data_ptr() for each in tensors])
+def _run_probe(
+    backend: Backend, device: torch.device, task: Task, arrays: Sequence[np.ndarray], columns: slice
+) -> list[np.ndarray]:
+    dtypes = [FROM_NUMPY[each.dtype] for each in arrays]
+    plan = Plan.of(backend.load(task.program(dtypes), task.scalars), dtypes, task.output_dtypes)
+    inputs = [_upload(each, device)[:, columns] for each in arrays]
+    results = [np.zeros(inputs[0].shape, TO_NUMPY[dtype]) for dtype in task.output_dtypes]
+    outputs = tuple(_upload(each, device) for each in results)
+    if not make_entry(memory.native().reader._replace(is_unwatched=0))(
+        plan, outputs, False, *inputs
+    ):
+        raise KernelError("its tensors could not be read")
+    pairs = zip(outputs, results, strict=True)
+    return [tensor.cpu().view(torch.uint8).numpy().view(result.dtype) for tensor, result in pairs]
+
+
+def _upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name)).to(device)

@@ -9,22 +9,42 @@ from torch import Tensor
 
 from nonlin.frontends.base import shape_of
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch.context import TO_TORCH, is_jit_tracing
+from nonlin.frontends.torch.plans import TO_TORCH
 from nonlin.ir.interpret import FUNCTIONS, Library
 
 
+def _log1p(x: Tensor) -> Tensor:
+    whole = 1 + x
+    exact = (whole == 1) | (x > 1e30)
+    held = torch.where(exact, 2, whole)
+    return torch.where(
+        whole == 1, x, torch.where(exact, whole.log(), held.log() * (x / (held - 1)))
+    )
+
+
+def _expm1(x: Tensor) -> Tensor:
+    grown = x.exp()
+    return torch.where(x.abs() < 1, (x / 2).tanh() * (grown + 1), grown - 1)
+
+
+# ONNX lacks these, and the exporters' own stand-ins lose the tails. Nothing can keep erfc's.
+_FOR_ONNX = {"erfc": lambda x: 1 - x.erf(), "expm1": _expm1, "log1p": _log1p}
+
+
 def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if any(map(_was_freed, tensors)):
+        raise RuntimeError(f"{task.formula.name}: a tensor's storage was freed: it has no memory")
     compute = TO_TORCH[task.dtype.compute]
     arrays = [_cast(each, compute) for each in tensors]
     library: Library = {
         **{name: getattr(torch, name) for name in FUNCTIONS},
         "real": lambda value: arrays[0].new_full((), value),
-        "truth": lambda value: arrays[0].new_full((), float(value)) != 0,
+        "truth": lambda value: arrays[0].new_full((), value) != 0,
         "round": lambda array, dtype: _cast(_cast(array, TO_TORCH[dtype]), compute),
         "select": torch.where,
     }
-    if is_jit_tracing() and torch.onnx.is_in_onnx_export():  # that exporter lacks these two
-        library = {**library, "erfc": lambda x: 1 - x.erf(), "expm1": lambda x: x.exp() - 1}
+    if torch.onnx.is_in_onnx_export():
+        library = {**library, **_FOR_ONNX}
     outputs: list[Tensor] = []
     shape = shape_of(task.formula.name, tensors)
     for result, dtype in zip(task.replay(library, arrays), task.output_dtypes, strict=True):
@@ -47,6 +67,14 @@ def replay_for_export(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     tangent = task.derive(task.formula.jvp(tuple(range(len(tensors)))), task.output_dtypes)
     pairs = zip(replay(task, still), replay(tangent, [*still, *zeros]), strict=True)
     return [value + zero.nan_to_num() for value, zero in pairs]
+
+
+def _was_freed(tensor: Tensor) -> bool:
+    try:
+        is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter)
+        return is_ordinary and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+    except RuntimeError:  # it is a wrapper, which never had storage
+        return False
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

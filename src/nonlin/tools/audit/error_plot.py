@@ -11,7 +11,7 @@ import numpy as np
 from nonlin.catalog import Variant
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.extras import require
-from nonlin.frontends.numpy import TO_NUMPY
+from nonlin.frontends.direct.ndarrays import TO_NUMPY
 from nonlin.tools.audit.errors import Check
 from nonlin.tools.audit.subjects import Subject
 

@@ -12,7 +12,7 @@ import numpy as np
 from nonlin.catalog import Variant
 from nonlin.dtypes import DType
 from nonlin.extras import require
-from nonlin.frontends.numpy import TO_NUMPY
+from nonlin.frontends.direct.ndarrays import TO_NUMPY
 
 LAYOUTS = ("contiguous", "rows", "channels-last", "step-2", "mixed")
 _ROW = 256

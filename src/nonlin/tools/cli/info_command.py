@@ -11,6 +11,7 @@ from typing import Any
 import nonlin
 from nonlin import reports
 from nonlin.backends.native.target import host
+from nonlin.frontends.leanings import Leanings
 
 Route = tuple[str, str]  # a device, and its path
 _REPLAYED = "replayed as PyTorch operations"
@@ -52,30 +53,34 @@ def _numpy(numpy: Any) -> Iterator[Route]:
 
 
 def _torch(torch: Any) -> Iterator[Route]:
-    from nonlin.frontends.torch import devices, gpus
+    from nonlin.frontends.torch import devices, torch_private
 
     def path(kind: str, index: int, language: str) -> str:
-        obstacle = gpus.obstacle(torch.device(kind, index))
-        return f"{_REPLAYED}: {obstacle}" if obstacle else f"{language} kernels; the probe passed"
+        verdict = devices.verdict(torch.device(kind, index))
+        is_obstacle = isinstance(verdict, str)
+        return f"{_REPLAYED}: {verdict}" if is_obstacle else f"{language} kernels; the probe passed"
 
-    threads = f"CPU kernels on {torch.get_num_threads()} of"
-    if devices.parallel_for:
-        yield "cpu", f"{threads} PyTorch's threads"
-    else:
-        cost = "PyTorch lacks torch_parallel_for, which costs speed but not correctness"
-        yield "cpu", f"{threads} nonlin's threads: {cost}"
+    owner = "PyTorch" if devices.parallel_for else "nonlin"
+    yield "cpu", f"CPU kernels on {torch.get_num_threads()} of {owner}'s threads"
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         yield f"cuda:{index} ({torch.cuda.get_device_name(index)})", path("cuda", index, "CUDA")
     if torch.backends.mps.is_available():
         yield "mps", path("mps", 0, "Metal")
     yield "ROCm and others", _REPLAYED
+    yield from _missing(torch_private.LEANINGS)
+
+
+def _missing(leanings: Leanings) -> Iterator[Route]:
+    for name, cost in leanings.missing.items():
+        yield "", f"it lacks {name}, so {cost}"
 
 
 def _jax(jax: Any) -> Iterator[Route]:
-    from nonlin.frontends.jax import describe_path
+    from nonlin.frontends.jax import describe_path, jax_private
 
     yield "cpu", describe_path()
     yield "others", "replayed as jax.numpy operations"
+    yield from _missing(jax_private.LEANINGS)
 
 
 def _mlx(mx: Any) -> Iterator[Route]:

@@ -6,12 +6,12 @@ asleep, busy or lost in a fork only costs speed.
 
 from __future__ import annotations
 
-import ctypes
 from enum import IntEnum
 
 from llvmlite import ir
 
 from nonlin.backends.native.builder import Function, Word
+from nonlin.backends.native.cpython import c_api
 from nonlin.backends.native.target import Target
 
 MAX_THREADS = 256
@@ -33,17 +33,12 @@ class State(IntEnum):
     WORDS = ASLEEP + MAX_THREADS
 
 
-def c_api(name: str) -> int:
-    """The address of a function of CPython. Its thread and lock functions need no GIL."""
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-
-
 def define_share(module: ir.Module, target: Target, state_address: int) -> Function:
     """share(begin, end, grain, function, context, threads): torch_parallel_for's twin."""
     worker = _define_worker(module, target, state_address)
     f = Function(module, "share", 6)
     begin, end, grain, function, context, threads = f.args
-    state = f.word(f.raw(state_address))
+    state = f.constant(state_address)
     helpers = f.minimum(f.minimum(threads, MAX_THREADS), (end - begin + grain - 1) // grain) - 1
     alone = f.variable(helpers < 1)
     with f.when(alone.equals(0)):
@@ -76,9 +71,9 @@ def define_share(module: ir.Module, target: Target, state_address: int) -> Funct
 def _define_worker(module: ir.Module, target: Target, state_address: int) -> Function:
     f = Function(module, "worker", 1)
     (number,) = f.args
-    state = f.word(f.raw(state_address))
+    state = f.constant(state_address)
     idle = f.variable(0)
-    with f.repeat(lambda: f.word(f.raw(1))):
+    with f.repeat(lambda: f.constant(1)):
         wanted = number < state.atomic_load(State.OPEN)
         with f.when(wanted & (state.atomic_load(State.NEXT) < state.atomic_load(State.END))):
             state.atomic("add", State.ACTIVE, 1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from nonlin.backends.cpu.runtime.job import OperandField
 from nonlin.backends.native.builder import Function, Word
+from nonlin.backends.native.loops import OperandField
 
 _CHUNK = 32  # bytes moved at a time
 TILE = 8  # rows and columns transposed at a time
@@ -33,12 +33,12 @@ def advance(f: Function, index: Word, shape: Word, elements: Word) -> None:
 
 
 def define_move(module: ir.Module) -> Function:
-    """move(buffer, base, operand, shape, depth, start index, count, outward)."""
+    """move(buffer, operand, shape, depth, start index, count, outward)."""
     copy, transpose = _define_copy(module), _define_transpose(module)
-    f = Function(module, "move", 8)
-    buffer, base, operand, shape, depth, start, count, outward = f.args
+    f = Function(module, "move", 7)
+    buffer, operand, shape, depth, start, count, outward = f.args
     size, strides = operand[OperandField.SIZE], operand.slot(OperandField.STRIDES)
-    index = f.stack(depth)
+    base, index = operand[OperandField.ADDRESS], f.stack(depth + 1)
     with f.count(0, depth) as axis:
         index[axis] = start[axis]
     done = f.variable(0)

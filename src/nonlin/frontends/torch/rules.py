@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from nonlin.backends import layout
-from nonlin.backends.layout import Ints
+from nonlin.backends.layout import Ints, View
 from nonlin.dtypes import DType
 from nonlin.frontends.base import Frontend, destination
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import context, eager, general, kernels
+from nonlin.frontends.torch import autograd, memory, plans, torch_private
 from nonlin.frontends.torch.codes import look_up, on_quantized_tensor
-from nonlin.frontends.torch.context import FROM_TORCH, TO_TORCH, needs_gradient
+from nonlin.frontends.torch.plans import FROM_TORCH, TO_TORCH, needs_gradient
 from nonlin.ir.definition import Definition
 
 
-class TorchFrontend(Frontend):
+class TorchRules(Frontend):
     library = "PyTorch"
 
     def forward(
@@ -36,10 +36,8 @@ class TorchFrontend(Frontend):
         if getattr(x, "is_quantized", False) and len(definition.inputs) == 1:
             out = destination(definition.name, x, options.get("out"), options.get("inplace", False))
             return on_quantized_tensor(definition, x, parameters, out)
-        if definition.autocast and isinstance(x, Tensor) and options.get("out") is None:
-            inputs = (
-                [_autocast(definition, x), *inputs[1:]] if not options.get("inplace") else inputs
-            )
+        if isinstance(x, Tensor) and options.get("out") is None and not options.get("inplace"):
+            inputs = [_autocast(definition, x), *inputs[1:]]
         return super().forward(definition, inputs, parameters, **options)
 
     def prepare(self, definition: Definition, *args: Any) -> tuple[Task, list[Tensor]]:
@@ -83,17 +81,8 @@ class TorchFrontend(Frontend):
 
     def evaluate(self, task: Task, arrays: Sequence[Tensor], shape: Ints) -> Sequence[Tensor]:
         arrays = _on_one_device(task.formula.name, arrays)
-        if not kernels.can_run(arrays):
-            if _sharded_alike(arrays):
-                return self._evaluate_shards(task, arrays)
-            return general.evaluate(task, arrays)
-        if not needs_gradient(arrays):
-            return kernels.evaluate(task, arrays, shape)
-        if len(task.output_dtypes) > 1:
-            return general.evaluate(task, arrays)
-        return [eager.train(task, arrays)]
-
-    def _evaluate_shards(self, task: Task, arrays: Sequence[Any]) -> list[Tensor]:
+        if not _sharded_alike(arrays):
+            return autograd.evaluate(task, arrays)
         first, shards = arrays[0], [each.to_local() for each in arrays]
         strides = layout.dense_strides(first.shape, first.stride())
         return [
@@ -104,12 +93,14 @@ class TorchFrontend(Frontend):
         ]
 
     def evaluate_packed(self, task: Task, packed: Tensor, axis: int, others: Sequence[Any]) -> Any:
-        if not others and needs_gradient([packed]) and kernels.can_run([packed]):
-            return eager.PackedActivation.apply(task, axis, packed)
+        if not others and needs_gradient([packed]) and autograd.can_train([packed]):
+            return autograd.train(task, [packed], axis)
         return super().evaluate_packed(task, packed, axis, others)
 
     def packed_gradient(self, task: Task, arrays: Sequence[Tensor], packed: Any, axis: int) -> Any:
-        return eager.packed_gradient(task, _on_one_device(task.formula.name, arrays), packed, axis)
+        return autograd.packed_gradient(
+            task, _on_one_device(task.formula.name, arrays), packed, axis
+        )
 
     def check_out(self, name: str, out: Any, arrays: Sequence[Tensor]) -> None:
         if out.layout != torch.strided or out.device != arrays[0].device:
@@ -117,15 +108,17 @@ class TorchFrontend(Frontend):
                 f"{name}: the destination must be a dense tensor on {arrays[0].device}, "
                 f"not {out.layout} on {out.device}"
             )
-        if not context.is_plain(out):
+        is_plain = memory.native().is_plain
+        if not is_plain(out):
             return  # it is written by copy_, which has checks of its own
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name}: an inference tensor is read-only outside inference mode")
         # On MPS, data_ptr() is a buffer's handle plus an offset, so only views can be compared.
-        others = [
-            t for t in arrays if context.is_plain(t) and (not t.is_mps or _same_storage(t, out))
+        others = [t for t in arrays if is_plain(t) and (not t.is_mps or _same_storage(t, out))]
+        placed = [
+            (t.data_ptr(), View(t.shape, tuple(s * t.itemsize for s in t.stride()), t.itemsize))
+            for t in (out, *others)
         ]
-        placed = [(each.data_ptr(), kernels.view_of(each)) for each in (out, *others)]
         layout.check_destination(name, placed[0], placed[1:])
 
     def evaluate_into(
@@ -141,28 +134,36 @@ class TorchFrontend(Frontend):
             raise RuntimeError(
                 f"{name}: a leaf Variable that requires grad is being used in an in-place operation"
             )
-        direct = kernels.can_run([*arrays, out])
+        direct = plans.has_kernels([*arrays, out]) and memory.native().is_unwatched()
         if direct and not tracked:
-            kernels.launch(task, arrays, [out])
+            plans.entries().run(task, (out,), False, *arrays)
             torch.autograd.graph.increment_version(out)
-        elif direct and out._base is None and not any(_is_alias(each, out) for each in arrays):
-            eager.train(task, arrays, inplace=True)
+        elif direct and can_overwrite(out, arrays):
+            autograd.record(autograd.recipe_for(task, arrays), out, *arrays)
         else:
             # Backward may need what is about to be overwritten. A compiler drops a needless copy.
             if not direct:
                 arrays = [each.clone() for each in arrays]
-            elif not eager.keeps_mask(task, arrays):
+            elif not autograd.recipe_for(task, arrays).is_masked:
                 arrays = [t.clone() if _same_storage(t, out) else t for t in arrays]
             # copy_ applies autograd's rules for views, before it writes.
             out.copy_(self.evaluate(task, arrays, out.shape)[0])
 
 
+def can_overwrite(out: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """Whether an autograd.Function may do so, with no more checks."""
+    if torch_private.may_be_view(out) or (out.is_leaf and out.requires_grad) or out.is_inference():
+        return False
+    if not out.is_contiguous() and out.stride() != layout.dense_strides(out.shape, out.stride()):
+        return False
+    return all(
+        t is out or (layout.broadcasts_to(t.shape, out.shape) and not _same_storage(t, out))
+        for t in tensors
+    )
+
+
 def _same_storage(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-
-
-def _is_alias(tensor: Tensor, out: Tensor) -> bool:
-    return tensor is not out and _same_storage(tensor, out)
 
 
 def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -194,6 +195,3 @@ def _sharded_alike(tensors: Sequence[Any]) -> bool:
         (t.shape, t.placements, t.device_mesh) == (first.shape, first.placements, first.device_mesh)
         for t in tensors
     )
-
-
-FRONTEND = TorchFrontend()

@@ -1,0 +1,138 @@
+"""Running kernels on NumPy arrays, whose fields native code reads where they lie."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from nonlin.backends import layout
+from nonlin.backends.cpu import Cpu, pages
+from nonlin.backends.layout import Ints
+from nonlin.backends.native.builder import Function
+from nonlin.backends.native.cpython import OBJECT_HEAD, Python, capsule_pointer, forever, type_slot
+from nonlin.backends.native.jit import Code, for_the_process
+from nonlin.backends.native.loops import ViewField
+from nonlin.dtypes import BFLOAT16, FLOATS, DType
+from nonlin.frontends.direct.entry import Entry, Plan, Reader, make_entry
+from nonlin.frontends.task import Task
+
+CPU = Cpu()
+
+# Of NumPy's C interface, and the same in versions 1 and 2.
+_DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(OBJECT_HEAD, OBJECT_HEAD + 7)
+_DTYPE_CODES = OBJECT_HEAD + 1  # its kind, byte order and type number
+_CONTIGUOUS, _WRITEABLE, _KEEP_ORDER = 0x3, 0x400, 2
+_NEW_LIKE, _TP_ALLOC = 277, 47
+# The scalars that are read where they lie, each with the type of its result.
+SCALARS = {float: np.float64, **{each: each for each in (np.float16, np.float32, np.float64)}}
+
+
+class _NumpyTypes(dict[DType, np.dtype[Any]]):
+    def __missing__(self, dtype: DType) -> np.dtype[Any]:
+        # ml_dtypes can take longer to load than a kernel takes to compile, so it waits till now.
+        kind = importlib.import_module("ml_dtypes").bfloat16 if dtype is BFLOAT16 else dtype.name
+        return self.setdefault(dtype, np.dtype(kind))
+
+
+class _OurTypes(dict[np.dtype[Any], DType]):
+    def __missing__(self, dtype: np.dtype[Any]) -> DType:
+        return self.setdefault(dtype, FLOATS[dtype.name])
+
+
+TO_NUMPY = _NumpyTypes()
+FROM_NUMPY = _OurTypes()
+
+
+def evaluate(task: Task, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    return run(task, arrays, None)
+
+
+def run(
+    what: Task | Plan, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] | None
+) -> tuple[np.ndarray, ...]:
+    """Every array is a plain ndarray in native byte order, and any outputs have been checked."""
+    written: tuple[np.ndarray, ...] = _entry()(what, outputs and tuple(outputs), False, *inputs)
+    assert written is not None
+    return written
+
+
+def plan(task: Task, arrays: Sequence[np.ndarray]) -> Plan:
+    dtypes, first = [FROM_NUMPY[each.dtype] for each in arrays], arrays[0]
+    is_model = set(task.output_dtypes) == {dtypes[0]} and first.flags.forc
+    launch = CPU.load(task.program(dtypes), task.scalars)
+    outputs = partial(_outputs, task.formula.name, task.output_dtypes)
+    return Plan.of(launch, dtypes, task.output_dtypes, outputs, 0 if is_model else -1)
+
+
+def allocate(shape: Ints, dtype: np.dtype[Any], models: Sequence[np.ndarray]) -> np.ndarray:
+    """A new array in the memory order of the first model that has its shape."""
+    model = next((each for each in models if each.shape == shape), None)
+    if model is None or model.flags.c_contiguous:
+        array = np.empty(shape, dtype)
+    else:
+        order = layout.memory_order(shape, model.strides)
+        array = np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+    if array.nbytes >= pages.WORTHWHILE:
+        pages.advise_huge_pages(array.ctypes.data, array.nbytes)
+    return array
+
+
+def _outputs(name: str, dtypes: Sequence[DType], *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    shape = layout.broadcast_shape(name, [each.shape for each in arrays])
+    return tuple([allocate(shape, TO_NUMPY[dtype], arrays) for dtype in dtypes])
+
+
+@for_the_process
+def _entry() -> Entry:
+    return make_entry(readers().arrays, lambda task, out, inplace, *arrays: plan(task, arrays))
+
+
+class Readers(NamedTuple):
+    arrays: Reader
+    scalars: Reader
+
+
+@for_the_process
+def readers() -> Readers:
+    module = ir.Module("numpy")
+
+    f = Function(module, "read", 3)
+    array, view, _ = f.args
+    f.leave_if(Python(f).has_type(array, np.ndarray).equals(0))
+    rank, flags = array[_RANK] & 0xFFFFFFFF, array[_FLAGS]
+    view[ViewField.ADDRESS], view[ViewField.RANK], view[ViewField.SCALE] = array[_DATA], rank, 1
+    view[ViewField.SHAPE], view[ViewField.STRIDES] = array[_SHAPE], array[_STRIDES]
+    traits = (flags & _CONTIGUOUS).differs(0) << 3 | (flags & _WRITEABLE).differs(0) << 2
+    f.leave(array[_DTYPE][_DTYPE_CODES] << 8 | 1 << 4 | traits | rank.equals(0) << 1 | 1)
+
+    f = Function(module, "empty_like", 3)
+    f.leave(f.call(_api()[_NEW_LIKE], f.args[0], _KEEP_ORDER, 0, 0))
+
+    f = Function(module, "read_scalar", 3)
+    py, (scalar, view, _) = Python(f), f.args
+    f.leave_if(py.has_type(scalar, *SCALARS).equals(0))
+    view[ViewField.ADDRESS], view[ViewField.RANK] = scalar.slot(OBJECT_HEAD), 0
+    f.leave(py.type_of(scalar) << 8 | 1)
+
+    f = Function(module, "new_scalar", 3)
+    for given, made in SCALARS.items():
+        with f.when(Python(f).has_type(f.args[0], given)):
+            f.leave(f.call(type_slot(made, _TP_ALLOC), forever(made), 0))
+    f.leave()
+
+    code = Code(str(module), "read", "empty_like", "read_scalar", "new_scalar")
+    forever(code)
+    return Readers(
+        *(Reader(code.addresses[i], ViewField.OWN, code.addresses[i + 1]) for i in (0, 2))
+    )
+
+
+def _api() -> Any:
+    """The table through which every extension calls NumPy."""
+    core = "numpy._core" if int(np.__version__.partition(".")[0]) >= 2 else "numpy.core"
+    return capsule_pointer(importlib.import_module(f"{core}._multiarray_umath")._ARRAY_API, None)

@@ -1,0 +1,66 @@
+"""Every name of JAX's that it may change without notice, and what we do if it has."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from functools import cache
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from nonlin.backends.cpu.xla import KNOWN_VERSIONS
+from nonlin.frontends.leanings import Leanings
+
+LEANINGS = Leanings("JAX")
+_REPLAYED = "activations are replayed as jax.numpy operations"
+
+# The primitives that JAX tells their devices when it lowers them, as partitioning requires.
+told_devices = LEANINGS.find(
+    "jax._src.dispatch.prim_requires_devices_during_lowering",
+    None,
+    "activations of sharded arrays are replayed as jax.numpy operations",
+)
+
+
+@cache
+def has_known_ffi() -> bool:
+    version = None
+    with suppress(OSError, AttributeError):
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+        version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+    if version not in KNOWN_VERSIONS:
+        spelled = ".".join(map(str, version or ["unknown"]))
+        LEANINGS.lacks(f"an FFI version that nonlin knows (its own is {spelled})", _REPLAYED)
+    return version in KNOWN_VERSIONS
+
+
+def is_for_export(ctx: Any) -> bool:
+    return bool(_attribute(ctx, "module_context.lowering_parameters.for_export", True, _REPLAYED))
+
+
+def is_partitioned(ctx: Any) -> bool | None:
+    """Whether XLA will split the program over devices; None if it may, and we cannot help it to."""
+    context = _attribute(ctx, "module_context.axis_context", None, _REPLAYED)
+    if hasattr(context, "manual_axes"):  # inside shard_map, that is already done
+        return False
+    devices = context and _attribute(context, "num_devices", None, _REPLAYED)
+    if devices == 1:
+        return False
+    return True if devices and told_devices is not None else None
+
+
+def varying_axes(array: Any) -> frozenset[Any]:
+    """The mesh axes over which an array varies inside shard_map."""
+    cost = "arrays inside shard_map must all vary over the same mesh axes"
+    return frozenset(_attribute(jax.typeof(array), "mat.varying", (), cost))
+
+
+def _attribute(owner: Any, path: str, otherwise: Any, cost: str) -> Any:
+    try:
+        return attrgetter(path)(owner)
+    except AttributeError:
+        LEANINGS.lacks(path, cost)
+        return otherwise

@@ -1,0 +1,217 @@
+"""Any task on any tensors, differentiable to any order and under every transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from nonlin.backends import layout
+from nonlin.frontends.base import halves
+from nonlin.frontends.recipe import Recipe, gradient_task, spread, wanted_by
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import masks, memory, operator, plans
+from nonlin.frontends.torch import torch_private as private
+from nonlin.frontends.torch.plans import FROM_TORCH, TO_TORCH, entries, fresh, needs_gradient
+from nonlin.frontends.torch.replay import replay_for_export
+
+
+def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    outputs: Sequence[Tensor] | None = entries().try_run(task, None, False, *tensors)
+    if outputs is not None:
+        return outputs
+    if len(task.output_dtypes) == 1 and needs_gradient(tensors) and can_train(tensors):
+        return [train(task, tensors)]
+    if _wants_standard_operators(tensors):
+        return replay_for_export(task, tensors)
+    # A compiler's tensors may carry tangents although no transform is to be seen.
+    is_traced = any(type(each) in private.TRACED for each in tensors)
+    if needs_gradient(tensors) or is_traced or private.in_functorch() or _has_tangent(tensors):
+        outputs = TransformedActivation.apply(task, *tensors)
+    return outputs or operator.values(task, tensors)
+
+
+def can_train(tensors: Sequence[Tensor]) -> bool:
+    """Whether `train` serves them. No mode has a say: a checkpoint must save the same both times."""
+    if private.is_jit_tracing() or (private.in_functorch() and not private.outside_functorch):
+        return False
+    return plans.has_kernels(tensors) and not _has_tangent(tensors)
+
+
+def train(task: Task, tensors: Sequence[Tensor], axis: int | None = None) -> Tensor:
+    """With an axis, the one tensor holds the task's two inputs."""
+    with private.outside_functorch() if private.in_functorch() else nullcontext():
+        return record(recipe_for(task, tensors, axis), None, *tensors)
+
+
+def recipe_for(task: Task, tensors: Sequence[Tensor], axis: int | None = None) -> Recipe:
+    inputs = tensors if axis is None else [*tensors] * 2
+    dtypes = tuple([FROM_TORCH[each.dtype] for each in inputs])
+    return Recipe.of(task, dtypes, tuple([each.requires_grad for each in inputs]), axis)
+
+
+def recorder(recipe: Recipe) -> Callable[..., Tensor]:
+    """`record` for one recipe, with no Python in the way where none is needed."""
+    return partial(record if recipe.is_masked else _apply, recipe)
+
+
+def record(recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Tensor:
+    """A target is the first tensor, which is neither a leaf nor a view, and is overwritten."""
+    if target is not None and not recipe.is_masked:
+        before = target.clone()
+        tensors = tuple([before if each is target else each for each in tensors])
+    result = _apply(recipe, target, *tensors)
+    return result[0] if recipe.is_masked else result  # type: ignore[no-any-return]
+
+
+class TrainedActivation(torch.autograd.Function):
+    """The ordinary training step, on plain tensors. It keeps the inputs, or else a mask.
+
+    With a mask there is a second output, `link`, which is empty. A gradient is tied to it, and so
+    to the inputs, so that a second derivative is 0 and not an error although no input was kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Any:
+        inputs = tensors if recipe.axis is None else halves(tensors[0], recipe.axis)
+        if target is None:
+            outputs = entries().try_run(recipe.forward, None, False, *inputs)
+            outputs = outputs or masks.watched_forward(recipe, inputs)
+        else:
+            ctx.mark_dirty(target)
+            outputs = (target, fresh(memory.empty_mask(target))) if recipe.is_masked else (target,)
+            entries().run(recipe.forward, outputs, False, *inputs)
+        result = outputs[0]
+        ctx.recipe = recipe if len(tensors) == 1 else recipe.for_shapes(inputs)
+        if not recipe.is_masked:
+            ctx.save_for_backward(*tensors)
+            return result
+        link = result.new_empty(0)
+        ctx.shape, ctx.strides = result.shape, result.stride()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(outputs[1], link)
+        return result, link
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor, through_link: Tensor | None = None) -> Any:
+        recipe = ctx.recipe
+        if recipe.axis is not None:
+            (packed,) = ctx.saved_tensors
+            given = [*halves(packed, recipe.axis), incoming]
+            return None, None, packed_gradient(recipe.backward, given, packed, recipe.axis)
+        if not recipe.is_masked:
+            task, tensors = recipe.backward, (*ctx.saved_tensors, incoming)
+            gradients = entries().try_run(task, None, False, *tensors) or evaluate(task, tensors)
+        elif incoming is not None:
+            gradients = _from_mask(ctx, incoming, *ctx.saved_tensors)
+        else:
+            zeros: Any = None if through_link is None else through_link.new_zeros(ctx.shape)
+            gradients = [zeros] * sum(recipe.needs)
+        return None, None, *(gradients if recipe.needs_all else spread(gradients, recipe.needs))
+
+
+# Function.apply itself looks for torch.func's transforms, which our callers have already done.
+_apply = super(torch.autograd.Function, TrainedActivation).apply  # type: ignore[misc]
+
+
+def _from_mask(ctx: Any, incoming: Tensor, mask: Tensor, link: Tensor) -> Sequence[Tensor]:
+    task, shape, strides = ctx.recipe.backward, ctx.shape, ctx.strides
+    if mask.dtype is not torch.uint8 or mask.numel() != (incoming.numel() + 7) >> 3:
+        raise RuntimeError("a saved-tensor hook changed the dtype or size of nonlin's uint8 mask")
+    if not torch.is_grad_enabled():
+        outputs = None
+        if incoming.stride() != strides:  # the gradients must lie in the order of the bits
+            strides = layout.dense_strides(shape, strides)
+            made = (
+                torch.empty_strided(shape, strides, dtype=TO_TORCH[each], device=mask.device)
+                for each in task.output_dtypes
+            )
+            outputs = tuple(map(fresh, made)) if memory.native().is_plain(incoming) else ()
+        if outputs != () and (
+            done := entries().try_run(task, outputs, False, mask.contiguous(), incoming)
+        ):
+            return done  # type: ignore[no-any-return]
+    flags = masks.unpack(mask, shape, strides).to(incoming.dtype)
+    # Subtracting +0 changes no bit, not even the sign of a zero.
+    return [each - link.sum() for each in evaluate(task, [flags, incoming])]
+
+
+def packed_gradient(task: Task, tensors: Sequence[Tensor], packed: Tensor, axis: int) -> Tensor:
+    if (
+        not needs_gradient(tensors)
+        and plans.has_kernels(tensors)
+        and memory.native().is_unwatched()
+    ):
+        gradient = fresh(torch.empty_like(packed))
+        entries().run(task, tuple(halves(gradient, axis)), False, *tensors)
+        return gradient
+    return torch.cat(list(evaluate(task, tensors)), axis)
+
+
+class TransformedActivation(torch.autograd.Function):
+    """For torch.func, forward mode, compilers and higher derivatives. It keeps the inputs."""
+
+    @staticmethod
+    def forward(task: Task, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(operator.values(task, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.task = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        kept = wanted_by([each is not None for each in incoming])
+        if not kept:
+            return (None,) * (1 + len(needs))
+        task = ctx.task.derive(ctx.task.formula.only(kept), ())
+        task = gradient_task(task, tensors, [FROM_TORCH[each.dtype] for each in tensors], needs)
+        given = [each for each in incoming if each is not None]
+        return None, *spread(evaluate(task, [*tensors, *given]), needs)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        wanted = wanted_by([each is not None for each in tangents])
+        task = ctx.task.derive(ctx.task.formula.jvp(wanted), ctx.task.output_dtypes)
+        given = [each for each in tangents if each is not None]
+        # Forward mode is off in here, which would turn an outer jvp into silent zeros.
+        with private.forward_mode(True):
+            primals = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
+            return tuple(evaluate(task, [*primals, *given]))
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], task: Task, *tensors: Tensor) -> Any:
+        pairs = list(zip(tensors, dims[1:], strict=True))
+        rank = max(each.dim() - (dim is not None) for each, dim in pairs)
+
+        def batch_first(tensor: Tensor, dim: int) -> Tensor:
+            return tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+
+        outputs = evaluate(task, [t if dim is None else batch_first(t, dim) for t, dim in pairs])
+        return tuple(outputs), (0,) * len(outputs)
+
+
+def _has_tangent(tensors: Sequence[Tensor]) -> bool:
+    return private.in_forward_mode() and any(
+        forward_ad.unpack_dual(each).tangent is not None for each in tensors
+    )
+
+
+def _wants_standard_operators(tensors: Sequence[Tensor]) -> bool:
+    """Whether the recording must run without nonlin, or cannot hold an autograd.Function."""
+    if private.is_jit_tracing() or torch.compiler.is_exporting() or private.is_functionalizing():
+        return True
+    if not private.forward_mode and private.in_forward_mode():
+        return True
+    # The batches of `is_grads_batched` lose the graph of any autograd.Function.
+    is_batch = private.is_legacy_batch or (lambda tensor: not memory.native().is_plain(tensor))
+    return any(map(is_batch, tensors))

@@ -1,0 +1,113 @@
+"""Whether a tensor's memory may be used: the one test, in native code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+
+from nonlin.backends.native.builder import Function
+from nonlin.backends.native.cpython import Python, builtin, forever
+from nonlin.backends.native.jit import Code, for_the_process
+from nonlin.backends.native.loops import ViewField, elements_of, has_no_gaps
+from nonlin.dtypes import FLOATS
+from nonlin.frontends.direct import dlpack
+from nonlin.frontends.direct.entry import Depth, Reader
+from nonlin.frontends.torch import torch_private as private
+
+
+class NativeTorch(NamedTuple):
+    reader: Reader
+    # Whether a tensor's values are just what its memory holds. Who is watching does not matter.
+    is_plain: Callable[[Any], bool]
+    is_unwatched: Callable[[], bool]
+
+
+@for_the_process
+def native() -> NativeTorch:
+    module = ir.Module("torch")
+    read = _define_read(module)
+
+    _define_empty_like(module)
+
+    # A tracer that met a raw pointer would record an allocation and nothing else.
+    f = is_unwatched = Function(module, "is_unwatched", 0)
+    py = Python(f)
+    for question in (private.dispatch_modes, private.is_jit_tracing, private.in_functorch):
+        f.leave_if(py.is_true(py.call(forever(question))))
+    f.leave_if(py.PyDict_GetItem(*map(forever, private.DUAL_LEVEL)).differs(id(-1)))
+    f.leave_if(py.is_true(py.call(forever(private.in_function_mode))).equals(0), 1)
+    f.leave(py.is_true(py.call(forever(private.is_pre_dispatch))).equals(0))
+
+    for name in NativeTorch._fields[1:]:
+        f = Function(module, f"ask_{name}", 3)
+        view = f.stack(dlpack.VIEW_WORDS)
+        answer = (
+            f.call(read, f.args[1][0], view, Depth.MEMORY)
+            if name == "is_plain"
+            else f.call(is_unwatched)
+        )
+        f.leave_if(Python(f).PyErr_Occurred())
+        Python(f).give(f.choose(answer, id(True), id(False)))
+
+    code = Code(
+        str(module), "read", "empty_like", "is_unwatched", "ask_is_plain", "ask_is_unwatched"
+    )
+    forever(code)
+    reader = Reader(code.addresses[0], dlpack.VIEW_WORDS, *code.addresses[1:3])
+    return NativeTorch(reader, *(builtin(each, None) for each in code.addresses[3:]))
+
+
+def _define_read(module: ir.Module) -> Function:
+    """DLPack refuses what has no strided storage: sparse, nested, quantized and wrapped tensors."""
+    f = Function(module, "read", 3)
+    py, (tensor, view, depth) = Python(f), f.args
+    f.leave_if(py.has_type(tensor, Tensor, torch.nn.Parameter).equals(0))
+    describe = dlpack.describer(private.exchange_table) or dlpack.stand_in(_describe)
+    kind, address = dlpack.read(f, describe, tensor, view), view[ViewField.ADDRESS]
+    f.leave_if(depth.equals(Depth.FRESH) & address.differs(0), kind)
+    # With no memory behind it, a tensor's address is just its offset.
+    with f.when(address < 1 << 40), f.when(elements_of(f, view)):
+        offset = py.as_word(py.call(forever(Tensor.storage_offset), tensor))
+        f.leave_if(address <= offset * view[ViewField.SCALE])
+    f.leave_if(py.is_true(py.call(forever(Tensor.is_neg), tensor)))
+    f.leave_if(depth < Depth.GRADIENT, kind)
+    f.leave_if(py.is_true(py.PyObject_GetAttr(tensor, forever("requires_grad"))).equals(0), kind)
+    f.leave_if(py.PyErr_Occurred())
+    f.leave(kind | py.is_true(py.call(forever(torch.is_grad_enabled))) << 2)
+    return f
+
+
+def _define_empty_like(module: ir.Module) -> None:
+    """On the CPU, PyTorch's C interface makes the same tensor in a third of the time."""
+    f = Function(module, "empty_like", 3)
+    py, (tensor, view, is_mask), words = Python(f), f.args, f.stack(3)
+    if private.C_ALLOCATOR:
+        empty, wrap, drop, codes = private.C_ALLOCATOR
+        is_simple, code = dlpack.is_on_cpu(view) & (is_mask | has_no_gaps(f, view)), f.constant(0)
+        if hasattr(Tensor, "has_names"):
+            is_simple &= py.is_true(py.call(forever(Tensor.has_names), tensor)).equals(0)
+        for dtype in FLOATS.values():
+            code = f.choose(dlpack.has_dtype(view, dtype), codes[dtype.name], code)
+        words[1], words[2] = (elements_of(f, view) + 7) >> 3, 1
+        like = view[ViewField.RANK], view[ViewField.SHAPE], view[ViewField.STRIDES], code
+        mask = 1, words.slot(1), words.slot(2), codes["uint8"]
+        kind = [f.choose(is_mask, *pair) for pair in zip(mask, like, strict=True)]
+        with f.when(is_simple), f.when(f.call_int(empty, *kind, codes["cpu"], -1, words).equals(0)):
+            made = f.call(wrap, words[0])
+            f.call(drop, words[0])
+            f.leave(made)
+    f.leave(py.call(f.choose(is_mask, forever(empty_mask), forever(torch.empty_like)), tensor))
+
+
+def empty_mask(model: Tensor) -> Tensor:
+    return model.new_empty((model.numel() + 7) // 8, dtype=torch.uint8)
+
+
+def _describe(t: Tensor) -> tuple[Any, ...]:
+    if t.is_quantized or t.is_meta or t.layout is not torch.strided:
+        raise TypeError("it has no plain memory")
+    return t.data_ptr(), t.device, t.dtype, t.itemsize, t.shape, t.stride()
