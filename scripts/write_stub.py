@@ -27,7 +27,11 @@ activations: Mapping[str, Activation]
 
 
 def annotated(parameter: inspect.Parameter, first: bool, choices: dict[str, tuple]) -> str:
-    kinds = {"inplace": "bool", "dim": "int" if parameter.default == -1 else "int | None"}
+    kinds = {
+        "inplace": "bool",
+        "where": "object",
+        "dim": "int" if parameter.default == -1 else "int | None",
+    }
     kind = "_Array" if first else kinds.get(parameter.name, "float | _Array")
     if parameter.name in choices:
         kind = f"Literal{list(choices[parameter.name])}"

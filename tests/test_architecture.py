@@ -3,6 +3,8 @@
 import ast
 import re
 import runpy
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -15,10 +17,11 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import only from the layers before its own.
 LAYERS = [
-    ["dtypes", "caching", "locks", "extras"],
+    ["dtypes", "caching", "locks", "extras", "modules"],
     ["ir"],
     ["approx", "backends"],
     ["ops"],
+    ["spellings"],
     ["frontends"],
     ["signatures"],
     ["core"],
@@ -36,14 +39,67 @@ def part_of(path):
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
-def imported_parts(path):
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+MODULES = {module_of(path): path for path in SOURCES}
+
+
+def imported_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("nonlin."))
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def imported_parts(path):
+    return [name.split(".")[1] for name in imported_names(path) if name.startswith("nonlin.")]
+
+
+def test_there_are_no_import_circles():
+    """Imports inside functions count too."""
+    graph = {
+        module: {
+            name if name in MODULES else name.rpartition(".")[0] for name in imported_names(path)
+        }
+        for module, path in MODULES.items()
+    }
+    TopologicalSorter(graph).prepare()
+
+
+def test_no_two_things_share_a_name():
+    files = Counter(path.stem for path in SOURCES if path.stem != "__init__")
+    classes = Counter(
+        node.name
+        for path in SOURCES
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in (files + classes).items() if count > 1] == []
+
+
+def test_the_core_knows_nothing_of_pytorch():
+    for path in SOURCES:
+        if part_of(path) in ("core", "signatures", "ir"):
+            text = path.read_text().replace('extra="torch"', "")
+            assert "torch" not in text.lower(), path
+
+
+def test_private_names_of_other_libraries_are_in_one_file_each():
+    private = re.compile(r"\b(torch|jax|mx|mlx)(\.\w+)*\._(?!_)\w|\._(base|version|sequence_nr)\b")
+    found = {path.name for path in SOURCES if private.search(path.read_text())}
+    found |= {
+        path.name
+        for path in SOURCES
+        for name in imported_names(path)
+        if not name.startswith(("nonlin", "__future__")) and "._" in name
+    }
+    assert found <= {"torch_private.py", "jax_private.py", "mlx_private.py"}
 
 
 def test_imports_point_one_way():

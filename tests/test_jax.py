@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from support.arrays import assert_same_bits, every_variant, sample
+from support.arrays import (
+    assert_keeps_the_tails,
+    assert_same_bits,
+    every_unary,
+    every_variant,
+    sample,
+)
 from support.citizens import own
 from support.tools import need_module, run_python
 
@@ -128,6 +134,82 @@ def test_the_replay_agrees_with_the_kernel(variant, replayed):
     expected = variant(*arrays), gradient[0] if len(arrays) > 1 else gradient
     for result, wanted in zip(lowered.compile()(*arrays), expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=2e-6)
+
+
+def test_cheap_functions_are_left_for_xla_to_fuse():
+    def step(x, cut):
+        return nonlin.softshrink(0.9 * x + 1, cut)
+
+    text = jax.jit(step).lower(jnp.ones((64, 64)), 0.5).compile().as_text()
+    assert "custom-call" not in text and text.count(" fusion(") == 1
+
+
+def test_a_written_fma_is_kept_under_jit():
+    residue = nonlin.activation(lambda x: nonlin.ops.fma(x, x, -(x * x)))
+    assert_same_bits(jax.jit(residue)(sample(99)), residue(sample(99)))
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_a_new_number_compiles_nothing_in_eager_mode(has_kernels, request, caplog):
+    if not has_kernels:
+        request.getfixturevalue("replayed")
+    x = jnp.asarray(sample(50))
+
+    def step(slope):
+        y, pull_back = jax.vjp(lambda x: nonlin.leaky_relu(x, slope), x)
+        np.testing.assert_array_equal(y, nonlin.leaky_relu(sample(50), slope))
+        np.testing.assert_array_equal(pull_back(x)[0], y)
+
+    jax.clear_caches()
+    step(0.5)
+    with jax.log_compiles():
+        for index in range(1, 20):
+            step(index / 300)
+        assert "Compiling" not in caplog.text
+        nonlin.leaky_relu(x[:7], 0.5)
+        assert "Compiling" in caplog.text
+
+
+def test_an_unknown_ffi_warns_once_and_is_listed():
+    printed = run_python("""
+        import warnings, jax, nonlin
+        from nonlin.backends.cpu import xla
+        from nonlin.tools.cli import main
+        xla.KNOWN_VERSIONS = ()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for f in (nonlin.sigmoid, jax.jit(nonlin.sigmoid), nonlin.tanh):
+                assert f(jax.numpy.float32(100)) == 1
+        assert ["FFI version" in str(each.message) for each in caught] == [True]
+        main(["info"])
+    """)
+    assert "JAX lacks an FFI version that nonlin knows" in printed
+
+
+def test_without_its_private_name_a_sharded_array_is_replayed():
+    run_python(
+        """
+        import warnings, jax, numpy as np, nonlin
+        from jax._src import dispatch
+        kept = vars(dispatch).pop("prim_requires_devices_during_lowering")
+        with warnings.catch_warnings(record=True) as caught:
+            import nonlin.frontends.jax
+        dispatch.prim_requires_devices_during_lowering = kept
+        assert len(caught) == 1
+        values = np.linspace(-3, 3, 8, dtype="f4")
+        x = jax.device_put(values, jax.NamedSharding(jax.make_mesh((2,), "a"), jax.P("a")))
+        assert np.allclose(jax.jit(nonlin.gelu)(x), nonlin.gelu(values), rtol=1e-5)
+        assert "@nonlin" in jax.jit(nonlin.gelu).lower(values).as_text()
+        """,
+        env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
+    )
+
+
+@every_unary
+def test_the_replay_keeps_the_tails(variant, replayed):
+    assert_keeps_the_tails(
+        variant, lambda x: (variant(jnp.asarray(x)), variant.backward(1, jnp.asarray(x)))
+    )
 
 
 def test_an_export_holds_no_address():

@@ -5,7 +5,7 @@ import inspect
 import math
 import pickle
 import weakref
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pytest
@@ -275,3 +275,56 @@ def test_a_scripts_own_activation_can_be_sent_to_another_process():
 
 def test_quantized_reaches_a_parameter_named_scale():
     assert star_relu.quantized(np.array([3], np.uint8), 1.0, 0, 2.0, bias=1.0).tolist() == [19]
+
+
+def test_a_formula_and_its_derivatives_read_globals_once():
+    scope = {"k": 2}
+    slope = nonlin.activation(lambda x: scope["k"] * x)
+    slope.derivative(lambda x: scope["k"])
+    half_square = nonlin.activation(lambda x: scope["k"] * x * x / 2)
+    half_square.derivative(lambda x: slope(x))
+    assert half_square(3.0) == 9
+    scope["k"] = 5
+    x = torch.tensor(3.0, requires_grad=True)
+    assert [each.item() for each in derivatives(half_square, x, 2)] == [9, 6, 2]
+
+
+def test_a_broken_derivative_leaves_the_forward_call_alone():
+    forward_only = nonlin.activation(lambda x: 2 * x)
+    forward_only.derivative(lambda x: math.exp(x))
+    assert forward_only(1.0) == 2
+    with pytest.raises(TypeError, match="math module"):
+        forward_only.backward(1.0, 1.0)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.tensor])
+def test_a_choice_is_always_its_declared_member(wrap):
+    @nonlin.activation
+    def chosen(
+        x, flag: Literal[False, True] = False, n: Literal[2, 3] = 3, one: Literal[1, True] = 1
+    ):
+        return (-x if flag is True else x) * len(range(n)) + (one is True)
+
+    for _ in range(2):
+        given = [
+            {"flag": np.True_},
+            {"flag": True},
+            {"flag": 1},
+            {"n": 2.0},
+            {"n": 2},
+            {"one": True},
+            {"one": 1},
+        ]
+        assert [chosen(wrap([1.0]), **each).item() for each in given] == [-3, -3, -3, 2, 2, 4, 3]
+
+
+def test_any_annotation_is_allowed():
+    def noted(x: "the input", gain: "1 / 0" = 2.0, how: Annotated[Literal[1, 2], "a note"] = 1):  # noqa: F722
+        return x * gain * len(range(how))
+
+    assert nonlin.activation(noted)(1.0, how=2) == 4
+
+
+def test_an_argument_called_where_is_the_definitions_own():
+    shifted = nonlin.activation(lambda x, where=1.0: x - where)
+    assert [shifted(np.ones(1), where=3.0).item() for _ in range(2)] == [-2, -2]

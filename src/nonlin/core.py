@@ -9,8 +9,9 @@ from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nonlin import frontends
+from nonlin import frontends, spellings  # noqa: F401  (it completes Value)
 from nonlin.dtypes import parse_dtype
+from nonlin.extras import require
 from nonlin.ir.definition import Definition
 from nonlin.ir.value import Value
 from nonlin.signatures import OPTIONS, specialise
@@ -133,7 +134,8 @@ class Activation:
 
     def module(self, *, inplace: bool = False, **parameters: Any) -> Any:
         """A module with these parameters, which learns those that are given as parameters."""
-        return frontends.module_of(self, inplace, parameters)
+        modules = require("nonlin.modules", extra="torch")
+        return modules.ActivationModule(self, inplace=inplace, **parameters)
 
     def derivative(self, rule: Rule) -> Rule:
         """Decorate a function of the same arguments that returns a partial per array input."""

@@ -15,7 +15,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]  # noqa: E402
 
 from nonlin.core import Activation  # noqa: E402
 from nonlin.definitions import gated, piecewise, smooth  # noqa: E402
-from nonlin.frontends.torch.module import ActivationModule as ActivationModule  # noqa: E402
+from nonlin.modules import ActivationModule as ActivationModule  # noqa: E402
 
 _Kind = TypeVar("_Kind", bound=type)
 

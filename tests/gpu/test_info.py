@@ -32,7 +32,7 @@ def test_what_is_missing_and_what_that_costs(printed, monkeypatch):
     monkeypatch.setattr(torch_private.LEANINGS, "missing", {"torch_parallel_for": "it is slower"})
     text = printed()
     assert re.search("lacks FMA and F16C.*same bits, but slow", text)
-    assert "it lacks torch_parallel_for, so it is slower" in text
+    assert "PyTorch lacks torch_parallel_for, so it is slower" in text
 
 
 def test_each_gpu_has_a_line(printed, monkeypatch):

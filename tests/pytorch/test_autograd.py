@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from support.arrays import assert_same_bits, every_unary, every_variant
 from support.autograd import saved_tensors
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import nonlin
 from nonlin.catalog import UNARY
@@ -138,6 +140,45 @@ def test_hooks_that_change_what_was_saved(arrange):
     torch.testing.assert_close(x.grad, 1 - x.bfloat16().float().tanh() ** 2, atol=4e-3, rtol=0)
     with pytest.raises(RuntimeError, match="hook changed"):
         masked.backward(torch.ones(10, 10))
+
+
+WATCHED = {
+    "mask": nonlin.relu6,
+    "in_place": lambda x: nonlin.relu6(x * 1, True),
+    "view_in_place": lambda x: nonlin.silu((x * 1)[1:], True),
+    "smooth": nonlin.silu,
+    "packed": nonlin.glu,
+    "broadcast": lambda x: nonlin.leaky_relu(x, x[0].detach()),
+}
+
+
+@either_layout
+@pytest.mark.parametrize("function", WATCHED.values(), ids=list(WATCHED))
+@pytest.mark.parametrize("watched_pass", [0, 1])
+@pytest.mark.parametrize(
+    "watcher",
+    [
+        lambda: FlopCounterMode(display=False),
+        torch.autograd.forward_ad.dual_level,
+        lambda: torch.device("cpu"),
+    ],
+    ids=["dispatch_mode", "dual_level", "function_mode"],
+)
+def test_what_is_saved_does_not_depend_on_who_watches(function, arrange, watched_pass, watcher):
+    x = (4 * torch.randn(6, 10)).requires_grad_()
+    expected = torch.autograd.grad(function(arrange(x)).square().sum(), x)[0]
+    with nullcontext() if watched_pass else watcher():
+        y = checkpoint(lambda x: function(arrange(x)).square(), x, use_reentrant=False)
+    with watcher() if watched_pass else nullcontext():
+        y.sum().backward()
+    assert torch.equal(x.grad, expected)
+
+
+def test_a_checkpoint_may_be_rerun_under_vmap():
+    x = (4 * torch.randn(7)).requires_grad_()
+    y = checkpoint(nonlin.relu6, x, use_reentrant=False)
+    rows = torch.vmap(lambda v: torch.autograd.grad(y, x, v)[0])(torch.eye(7))
+    assert torch.equal(rows, torch.diag(((x > 0) & (x < 6)).float()))
 
 
 def test_second_derivative_through_a_mask_reaches_earlier_layers():

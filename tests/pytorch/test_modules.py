@@ -70,3 +70,25 @@ def test_parameters_are_those_of_torch_nn_functional(name):
         expected = [(p.name, p.default) for p in parameters]
     ours = inspect.signature(getattr(nonlin, name)).parameters.values()
     assert [(p.name, p.default) for p in ours if p.kind is not p.KEYWORD_ONLY] == expected
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("strict", [False, True, None], ids=["export", "strict", "jit_trace"])
+def test_modules_export_as_their_namesakes(strict):
+    def operators(library):
+        layers = [getattr(library, name)(*ARGUMENTS.get(name, ())) for name in NAMESAKES]
+        model = torch.nn.Sequential(
+            *sorted(layers, key=lambda each: isinstance(each, torch.nn.GLU))
+        )
+        if strict is None:
+            return [node.kind() for node in torch.jit.trace(model, x).inlined_graph.nodes()]
+        nodes = torch.export.export(model, (x,), strict=strict).graph.nodes
+        return [node.target for node in nodes if node.op == "call_function"]
+
+    x = torch.randn(3, 4, 6)
+    assert operators(nonlin.nn) == operators(torch.nn)
+
+
+def test_a_hardsigmoid_that_pytorch_lacks_exports_as_itself():
+    layer, x = nonlin.nn.Hardsigmoid(alpha=0.2), torch.randn(9)
+    torch.testing.assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))

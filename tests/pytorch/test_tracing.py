@@ -1,11 +1,12 @@
 """Compilers, tracers and exporters record the real computation."""
 
+import gc
 import io
 
 import numpy as np
 import pytest
 import torch
-from support.arrays import assert_same_bits, every_variant
+from support.arrays import assert_keeps_the_tails, assert_same_bits, every_unary, every_variant
 from support.citizens import Wrapped, assert_same_training, every_kind, everything, own
 from support.tools import need_module, run_python
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -17,6 +18,7 @@ from nonlin.catalog import UNARY
 from nonlin.dtypes import FLOAT64
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import operator
+from nonlin.ir.composite import Composite
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -177,3 +179,68 @@ def test_compiling_with_numbers_that_change():
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     for factor in (0.5, 1.5, 2.5):
         torch.testing.assert_close(compiled(x, factor), step(x, factor))
+
+
+def test_composites_of_one_name_are_told_apart():
+    def make(factor):
+        inner = Composite("same", meaning=ops.tanh, lowering=lambda dtype, x: x * factor)
+        return nonlin.activation(lambda x: inner(x))
+
+    both, x = [make(2), make(3)], torch.randn(5)
+    for factor, each in enumerate(both, 2):
+        assert torch.equal(torch.compile(each, backend="aot_eager", fullgraph=True)(x), factor * x)
+
+
+def test_a_graph_outlives_its_activation():
+    def make():
+        through = nonlin.activation(lambda x: ops.tanh(x))
+        through.derivative(lambda x: 2 * through(x))
+        return nonlin.activation(lambda x, gain=3.0: gain * through(x))
+
+    x = torch.randn(5, requires_grad=True)
+    graph = make_fx(Wrapped(make()))(x)
+    gc.collect()
+    (first,) = torch.autograd.grad(graph(x).sum(), x, create_graph=True)
+    expected = [each * x.tanh() for each in (3, 6, 12)]
+    torch.testing.assert_close([graph(x), first, *torch.autograd.grad(first.sum(), x)], expected)
+
+
+def test_another_process_finds_the_graph_in_aotautograds_cache(tmp_path):
+    code = """
+        import os, torch, nonlin
+        from torch._dynamo.utils import counters
+
+        gain = float(os.environ["GAIN"])
+        unused = [nonlin.activation(lambda x: x) for _ in range(int(os.environ["OTHERS"]))]
+        own = nonlin.activation(lambda x: nonlin.gelu(x))
+        own.derivative(lambda x: gain * nonlin.sigmoid(x))
+        x = torch.linspace(-2, 2, 9, requires_grad=True)
+        torch.compile(lambda x: own(x), fullgraph=True)(x).backward(torch.ones(9))
+        torch.testing.assert_close(x.grad, gain * x.sigmoid())
+        print(*(counters["aot_autograd"][f"autograd_cache_{k}"] for k in ("hit", "bypass")))
+    """
+    runs = [
+        run_python(code, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "GAIN": g, "OTHERS": n})
+        for g, n in ("20", "25", "30")
+    ]
+    assert runs == ["0 0\n", "1 0\n", "0 0\n"]
+
+
+@every_unary
+def test_the_replay_keeps_the_tails(variant):
+    def both(x):
+        x = torch.from_numpy(x)
+        return torch.func.functionalize(lambda x: (variant(x), variant.backward(1, x)))(x)
+
+    assert_keeps_the_tails(variant, both)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_keeps_what_is_near_zero(dynamo, tmp_path):
+    def model(x):
+        return torch.stack([nonlin.elu(x), nonlin.softplus(x - 30), nonlin.tanhshrink(x)])
+
+    path, x = tmp_path / "model.onnx", torch.tensor([-1e-4, -1e-9, 1e-4, -0.3, 2, 60])
+    torch.onnx.export(Wrapped(model).eval(), (x,), path, input_names=["x"], dynamo=dynamo)
+    (result,) = need_module("onnxruntime").InferenceSession(path).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(result), model(x), rtol=1e-5, atol=0)

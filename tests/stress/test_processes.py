@@ -104,10 +104,11 @@ def test_exit_while_threads_are_in_kernels(attempt):
 @pytest.mark.parametrize(("setting", "threads"), [("1", 1), ("3,2", 3), ("lots", 1), ("0", 1)])
 def test_omp_num_threads_and_affinity(setting, threads):
     code = """
-        import os, numpy as np, nonlin
+        import os, time, numpy as np, nonlin
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         before = len(os.listdir("/proc/self/task"))
         nonlin.relu(np.ones(1 << 20))
+        time.sleep(0.2)  # the thread that compiled is on its way out
         print(nonlin.get_num_threads(), len(os.listdir("/proc/self/task")) - before + 1)
     """
     assert run_python(code, env={"OMP_NUM_THREADS": setting}) == f"{threads} {threads}\n"
@@ -178,3 +179,56 @@ def test_memory_stays_flat():
         timeout=1000,
     )
     assert int(growth) < 4 << 20
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["registered first", "registered last"])
+def test_an_exit_handler_may_compile(early):
+    printed = run_python(f"""
+        import atexit
+        def last():
+            print(nonlin.mish(x).round(3), nonlin.gelu(x).round(3))
+        {early} and atexit.register(last)
+        import numpy as np, nonlin
+        x = np.ones(1)
+        nonlin.gelu(x)
+        {early} or atexit.register(last)
+    """)
+    assert printed == "[0.865] [0.841]\n"
+
+
+def test_ctrl_c_inside_llvmlites_lock_holds_up_no_other_thread():
+    run_python(
+        f"""{START}
+        import signal, llvmlite.binding.ffi as ffi
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        nonlin.relu(x)
+        pending = [signal.SIGINT]
+        ffi.register_lock_callback(lambda: pending and os.kill(os.getpid(), pending.pop()), int)
+        try:
+            nonlin.mish(x)
+        except KeyboardInterrupt:
+            results = []
+        other = threading.Thread(target=lambda: results.append(nonlin.tanh(x)), daemon=True)
+        other.start(), other.join(30)
+        assert right(results[0]) and nonlin.mish(0.0) == 0
+    """
+    )
+
+
+@linux_only
+@pytest.mark.parametrize("has_compiled", [False, True])
+def test_a_process_that_may_not_map_executable_memory(has_compiled):
+    printed = run_python(f"""{START}
+        import ctypes
+        {has_compiled} and nonlin.relu(x)
+        PR_SET_MDWE = 65
+        if ctypes.CDLL(None).prctl(PR_SET_MDWE, 1, 0, 0, 0):
+            raise SystemExit(print("too old"))
+        try:
+            nonlin.tanh(x)
+        except RuntimeError as error:
+            print(error)
+    """)
+    if "too old" in printed:
+        pytest.skip("this Linux has no PR_SET_MDWE")
+    assert "may not map executable memory" in printed

@@ -154,7 +154,7 @@ def test_every_back_end_gives_the_same_bits(batch):
     for program, (seed, scalars) in cases.items():
         inputs = inputs_for(program, seed)
         right = plain(program, inputs, scalars)
-        for runner in (on_cpu(), *(each for each in emulators if program in each.kernels)):
+        for runner in (on_cpu(), *(each for each in emulators if program in each.programs)):
             print(f"seed {seed}: {program.name} on {getattr(runner, 'target', 'the CPU')}")
             for pair in zip(runner.evaluate(program, inputs, scalars), right, strict=True):
                 assert_same_bits(*pair)

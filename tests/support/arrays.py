@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from nonlin.catalog import UNARY, VARIANTS
+from nonlin.dtypes import FLOAT32
+from nonlin.tools.audit.references import REFERENCES
+from nonlin.tools.audit.truth import true_values
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 0.5, -0.5, 1, -1, 3, -3, 6, 20, -88, -100, 1e-30]
@@ -57,3 +60,19 @@ def assert_same_bits(actual, expected):
         f"{differ.sum()} of {differ.size} differ, first at {np.argwhere(differ)[0]}: "
         f"{actual[differ][0]!r}, not {expected[differ][0]!r}"
     )
+
+
+def assert_keeps_the_tails(variant, value_and_slope, rtol=3e-5):
+    """A float32 replay is relatively right wherever the result is normal, but near a root."""
+    sizes = np.concatenate([np.geomspace(1e-11, 1, 300), np.linspace(1, 110, 2200), [1e10]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    reference = REFERENCES[variant.name]
+    for got, expression in zip(value_and_slope(x), reference[:2], strict=True):
+        right = true_values(expression, x.astype(np.float64), FLOAT32).nearest
+        # A framework may flush what is within a step or two of the subnormals.
+        counted = abs(right) > 4 * FLOAT32.smallest_normal
+        if variant.name == "gelu":
+            counted &= abs(right) > 200 * FLOAT32.smallest_normal  # erfc itself is subnormal there
+        if expression is reference.slope and reference.root:
+            counted &= abs(x - reference.root) > 0.5
+        np.testing.assert_allclose(to_numpy(got)[counted], right[counted], rtol=rtol, atol=0)

@@ -17,6 +17,7 @@ class _Celu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x above 0, else alpha * (exp(x / alpha) - 1). Within 4 ULP."""
 
@@ -30,6 +31,7 @@ class _Elu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x above 0, else alpha * (exp(x) - 1). Within 4 ULP. The gradient at 0 is alpha."""
 
@@ -45,6 +47,7 @@ class _Geglu(Activation):
         dim: int | None = None,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """gelu(gate) * up. Given one array, its first half along `dim` gates its second."""
 
@@ -58,6 +61,7 @@ class _Gelu(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """x * Phi(x), where Phi is the normal distribution function. Within 6 ULP.
 
@@ -68,7 +72,13 @@ gelu: _Gelu
 
 class _Glu(Activation):
     def __call__(
-        self, input: _Array, dim: int = -1, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        dim: int = -1,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """The first half of x along `dim`, times the sigmoid of the second half."""
 
@@ -82,6 +92,7 @@ class _Hardshrink(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """0 where |x| <= lambd, else x. Exact. The gradient is 0 at -lambd and lambd."""
 
@@ -96,6 +107,7 @@ class _Hardsigmoid(Activation):
         alpha: float | _Array = 0.16666666666666666,
         beta: float | _Array = 0.5,
         out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """alpha * x + beta, clamped to [0, 1]. Within 1 ULP; in float32, PyTorch's bits.
 
@@ -107,7 +119,12 @@ hardsigmoid: _Hardsigmoid
 
 class _Hardswish(Activation):
     def __call__(
-        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+        self,
+        input: _Array,
+        inplace: bool = False,
+        *,
+        out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x * hardsigmoid(x). Within 4 ULP. The gradient is 0 at -3 and 1 at 3."""
 
@@ -122,6 +139,7 @@ class _Hardtanh(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x clamped to [min_val, max_val]. Exact. The gradient is 0 at both bounds."""
 
@@ -135,6 +153,7 @@ class _LeakyRelu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x above 0, else negative_slope * x. Within 1 ULP. The gradient at 0 is the slope."""
 
@@ -142,7 +161,12 @@ leaky_relu: _LeakyRelu
 
 class _Logsigmoid(Activation):
     def __call__(
-        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """log(sigmoid(x)). Within 4 ULP."""
 
@@ -150,7 +174,12 @@ logsigmoid: _Logsigmoid
 
 class _Mish(Activation):
     def __call__(
-        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+        self,
+        input: _Array,
+        inplace: bool = False,
+        *,
+        out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x * tanh(softplus(x)). Within 4 ULP."""
 
@@ -164,6 +193,7 @@ class _Prelu(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """leaky_relu with a learned slope: one in all, or one for each channel along axis 1."""
 
@@ -171,7 +201,12 @@ prelu: _Prelu
 
 class _QuickGelu(Activation):
     def __call__(
-        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """x * sigmoid(1.702 * x). Within 6 ULP."""
 
@@ -186,6 +221,7 @@ class _Reglu(Activation):
         dim: int | None = None,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """relu(gate) * up. Given one array, its first half along `dim` gates its second."""
 
@@ -193,7 +229,12 @@ reglu: _Reglu
 
 class _Relu(Activation):
     def __call__(
-        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+        self,
+        input: _Array,
+        inplace: bool = False,
+        *,
+        out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """max(x, 0). Exact. The gradient is 0 at 0."""
 
@@ -201,7 +242,12 @@ relu: _Relu
 
 class _Relu6(Activation):
     def __call__(
-        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+        self,
+        input: _Array,
+        inplace: bool = False,
+        *,
+        out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x clamped to [0, 6]. Exact. The gradient is 0 at 0 and at 6."""
 
@@ -209,7 +255,12 @@ relu6: _Relu6
 
 class _Selu(Activation):
     def __call__(
-        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+        self,
+        input: _Array,
+        inplace: bool = False,
+        *,
+        out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """1.0507... * elu(x, 1.6732...). Within 4 ULP. The gradient at 0 is that from below."""
 
@@ -217,7 +268,12 @@ selu: _Selu
 
 class _Sigmoid(Activation):
     def __call__(
-        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """1 / (1 + exp(-x)). Within 2.5 ULP, with a gradient that is right in both tails."""
 
@@ -225,7 +281,12 @@ sigmoid: _Sigmoid
 
 class _Silu(Activation):
     def __call__(
-        self, input: _Array, inplace: bool = False, *, out: _Array | None = None
+        self,
+        input: _Array,
+        inplace: bool = False,
+        *,
+        out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x * sigmoid(x), also called swish. Within 4 ULP."""
 
@@ -240,6 +301,7 @@ class _Softplus(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """log(1 + exp(beta * x)) / beta, and exactly x where beta * x > threshold. Within 4 ULP."""
 
@@ -253,6 +315,7 @@ class _Softshrink(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """x moved lambd toward 0, stopping there. Within 1 ULP. The gradient is 0 at +-lambd."""
 
@@ -260,7 +323,12 @@ softshrink: _Softshrink
 
 class _Softsign(Activation):
     def __call__(
-        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """x / (1 + |x|). Within 4 ULP."""
 
@@ -268,7 +336,12 @@ softsign: _Softsign
 
 class _SquaredRelu(Activation):
     def __call__(
-        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """relu(x) ** 2. Correctly rounded."""
 
@@ -283,6 +356,7 @@ class _Swiglu(Activation):
         dim: int | None = None,
         out: _Array | None = None,
         inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """silu(gate) * up. Given one array, its first half along `dim` gates its second."""
 
@@ -290,7 +364,12 @@ swiglu: _Swiglu
 
 class _Tanh(Activation):
     def __call__(
-        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """The hyperbolic tangent. Within 4 ULP."""
 
@@ -298,7 +377,12 @@ tanh: _Tanh
 
 class _Tanhshrink(Activation):
     def __call__(
-        self, input: _Array, *, out: _Array | None = None, inplace: bool = False
+        self,
+        input: _Array,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        where: object = True,
     ) -> _Array:
         """x - tanh(x). Within 4 ULP, near 0 too."""
 
@@ -313,6 +397,7 @@ class _Threshold(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        where: object = True,
     ) -> _Array:
         """x above the threshold, else value. Exact. The gradient is 0 at the threshold."""
 

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nonlin.extras import require
-
 if TYPE_CHECKING:
     from nonlin.frontends.base import Frontend
     from nonlin.ir.definition import Definition
@@ -38,24 +36,14 @@ def recorder(values: tuple[Any, ...]) -> Callable[..., Any] | None:
     return None
 
 
-def module_of(activation: Any, inplace: bool, parameters: dict[str, Any]) -> Any:
-    require("torch", extra="torch")
-    from nonlin.frontends.torch.module import ActivationModule
-
-    return ActivationModule(activation, inplace=inplace, **parameters)
-
-
 def library_of(value: object) -> str | None:
     """The library that an array belongs to. Numbers and lists belong to none."""
     if value is None or isinstance(value, int | float | str | list | tuple):
         return None
     if isinstance(value, np.ndarray):
         return "numpy" if value.ndim else None
-    for kind in type(value).__mro__:
-        library = _LIBRARIES.get(kind.__module__.partition(".")[0])
-        if library:
-            return library
-    return None
+    # Its own class comes first, as Dynamo cannot always list the others.
+    return _owner(type(value)) or next(filter(None, map(_owner, type(value).__mro__)), None)
 
 
 def common_library(name: str, values: tuple[Any, ...]) -> str:
@@ -66,6 +54,10 @@ def common_library(name: str, values: tuple[Any, ...]) -> str:
             raise TypeError(f"{name}: got arrays of both {found} and {library}; convert one")
         found = found or library
     return found or "numpy"
+
+
+def _owner(kind: type) -> str | None:
+    return _LIBRARIES.get(kind.__module__.partition(".")[0])
 
 
 def _frontend(library: str) -> Frontend:

@@ -34,7 +34,7 @@ class Frontend(ABC):
         return getattr(self, action)(definition, arrays, parameters, **options)
 
     def recorder(self, values: Sequence[Any]) -> Callable[..., Any] | None:
-        """If a value is a symbolic tracer's, what records `(function, args, kwargs)` as one step."""
+        """If a value is a symbolic tracer's, what records a `(function, args, kwargs)`."""
         return None
 
     @abstractmethod

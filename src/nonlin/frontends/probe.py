@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from nonlin import ops
-from nonlin.backends.protocol import KernelError
+from nonlin.backends.protocol import Backend, KernelError
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from nonlin.frontends.direct import ndarrays
+from nonlin.frontends.direct.entry import Plan, Reader, make_entry
 from nonlin.frontends.direct.ndarrays import TO_NUMPY
 from nonlin.frontends.task import Task
 from nonlin.ir.formula import Formula
@@ -44,6 +46,21 @@ def find_fault(run: Run) -> str | None:
                     f"{float(right[wrong][0])!r}"
                 )
     return None
+
+
+def on_backend(backend: Backend, reader: Reader, upload: Any, download: Any) -> Run:
+    """For a library whose arrays native code can read. `download` gives an array's bytes."""
+
+    def run(task: Task, arrays: Sequence[np.ndarray], columns: slice) -> list[np.ndarray]:
+        program = task.program(_DTYPES)
+        plan = Plan.of(backend.load(program, task.scalars), _DTYPES, _DTYPES)
+        inputs = [upload(each)[:, columns] for each in arrays]
+        outputs = tuple(upload(np.zeros_like(each[:, columns])) for each in arrays)
+        if not make_entry(reader._replace(is_unwatched=0))(plan, outputs, False, *inputs):
+            raise KernelError("its arrays could not be read")
+        return [download(y).view(x.dtype) for y, x in zip(outputs, arrays, strict=True)]
+
+    return run
 
 
 def warn_of(fault: str, device: str, library: str) -> None:

@@ -82,7 +82,7 @@ class Definition:
         self.quantized_range: tuple[float, int] | None = None
         # What users call, and so what a tracer records and a pickle names.
         self.activation: Any = None
-        # What is called with this definition's own arguments: the same, unless that rearranges them.
+        # What takes this definition's own arguments: the same, unless that rearranges them.
         self.caller: Any = None
         # Front ends keep a plan for each recent kind of call here.
         self.plans: dict[Any, Any] = {}

@@ -64,6 +64,23 @@ def interpret(
     return fold(outputs, step, known)
 
 
+def from_fewer_functions(library: Library) -> Library:
+    """erfc, expm1 and log1p, for a format that lacks them. Nothing there can keep erfc's tail."""
+    exp, log, select = library["exp"], library["log"], library["select"]
+
+    def expm1(x: Any) -> Any:
+        grown = exp(x)
+        return select(library["abs"](x) < 1, library["tanh"](x / 2) * (grown + 1), grown - 1)
+
+    def log1p(x: Any) -> Any:
+        whole = 1 + x
+        is_plain = (whole == 1) | (x > 1e30)
+        correction = select(is_plain, 1, x) / select(is_plain, 1, whole - 1)
+        return select(whole == 1, x, log(whole) * correction)
+
+    return {"erfc": lambda x: 1 - library["erf"](x), "expm1": expm1, "log1p": log1p}
+
+
 def reads_parameter(expression: Node) -> bool:
     return any(each.op == "parameter" for each in ordered([expression]))
 

@@ -69,7 +69,7 @@ class _Table:
         self._nodes: list[list[Any]] = []
         self._composites: list[Composite] = []
         first = self._add(outputs)
-        described = []
+        described: list[Any] = []
         for each in self._composites:  # which grows meanwhile
             if len(described) == MAX_OPERATIONS:
                 raise ValueError(f"{each.name}: its derivatives define new ones without end")

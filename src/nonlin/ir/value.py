@@ -28,7 +28,7 @@ _OPS = (
 )
 
 
-def _advice(name: str = "") -> str:
+def advice(name: str = "") -> str:
     name = {"absolute": "abs", "clip": "clamp", "expit": "sigmoid"}.get(name, name)
     if name in _OPS.split(", "):
         return f"write nonlin.ops.{name}(...) instead"
@@ -133,23 +133,23 @@ class Value:
         )
 
     def __float__(self) -> NoReturn:
-        raise TypeError(f"the math module and float() cannot take a traced value; {_advice()}")
+        raise TypeError(f"the math module and float() cannot take a traced value; {advice()}")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"a traced value is not an array; {_advice()}")
+        raise TypeError(f"a traced value is not an array; {advice()}")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         # `np.float64(2) * x` arrives here, as does `np.exp(x)`.
         if method == "__call__" and not kwargs and ufunc.__name__ in _ARITHMETIC_UFUNCS:
             return _ARITHMETIC_UFUNCS[ufunc.__name__](*(Value(as_real(arg)) for arg in args))
-        raise TypeError(f"{ufunc.__name__} cannot take a traced value; {_advice(ufunc.__name__)}")
+        raise TypeError(f"{ufunc.__name__} cannot take a traced value; {advice(ufunc.__name__)}")
 
     def __array_function__(self, function: Any, *args: Any) -> NoReturn:
         name = function.__name__
-        raise TypeError(f"numpy.{name} cannot take a traced value; {_advice(name)}")
+        raise TypeError(f"numpy.{name} cannot take a traced value; {advice(name)}")
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a traced value has no attribute {name!r}; {_advice(name)}")
+        raise AttributeError(f"a traced value has no attribute {name!r}; {advice(name)}")
 
 
 def as_real(operand: object) -> Node:

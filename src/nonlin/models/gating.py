@@ -60,7 +60,7 @@ def can_gate(swap: Swap) -> bool:
 def defer(activation: Any, gate: Any, exposed: tuple[Any, ...] | None = None) -> Any:
     """`activation(gate)`. If children run before `multiply`, `exposed` has what they are given."""
     swap = current_swap(activation, gate)
-    if swap is None or not can_gate(swap) or _is_observed(activation):
+    if swap is None or not private.CAN_REWIRE or not can_gate(swap) or _is_observed(activation):
         return activation(gate)
     if exposed is None:
         return _Deferred(activation, swap, gate, None)
@@ -74,8 +74,7 @@ def defer(activation: Any, gate: Any, exposed: tuple[Any, ...] | None = None) ->
         or any(_may_alias(gate, t) for t in exposed)
     ):
         return activation(gate)
-    version = private.version_of(gate)
-    return activation(gate) if version is None else _Deferred(activation, swap, gate, version)
+    return _Deferred(activation, swap, gate, private.version_of(gate))
 
 
 def multiply(left: Any, right: Any) -> Any:

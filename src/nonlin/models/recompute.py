@@ -27,7 +27,7 @@ class _Origin(NamedTuple):
 
     activation: Activation
     parameters: dict[str, Any]
-    version: int | None  # of the output
+    version: int  # of the output
     address: int
 
 
@@ -118,7 +118,7 @@ def is_transformed() -> bool:
 
 
 def _must_stand_aside() -> bool:
-    can_start = private.CAN_RECOMPUTE and torch.is_grad_enabled()
+    can_start = private.CAN_REWIRE and torch.is_grad_enabled()
     return not can_start or is_transformed() or private.others_have_the_graph()
 
 

@@ -39,7 +39,6 @@ class Swap(TypedDict):
     needs_contiguous: NotRequired[bool]
 
 
-@torch_private.constant_to_dynamo  # type: ignore[untyped-decorator]  # it cannot trace the probe
 def _has_kernels(device: torch.device) -> bool:
     if device.type in _unequipped:
         return False
@@ -50,6 +49,9 @@ def _has_kernels(device: torch.device) -> bool:
         message = f"patched models run their original code on {device.type}: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
+
+
+torch_private.mark_constant(_has_kernels)  # Dynamo cannot trace the probe
 
 
 def supports(x: Any) -> bool:

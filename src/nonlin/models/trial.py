@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nonlin.definitions import activations
+from nonlin.frontends.torch import torch_private
 from nonlin.models.report import LeftAlone
 
 # Without the underscores of operators and in-place forms. Anything else ends the run before it has
@@ -88,7 +89,7 @@ def observe(function: Callable[..., Any], points: Tensor, *, tracked: bool = Tru
         try:
             with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), _Recorder(x) as seen:
                 y = function(x)
-            if not seen.steps or y is not seen.tensors[-1] or (x._version and y is not x):
+            if not seen.steps or y is not seen.tensors[-1] or (torch_private.version_of(x) and y is not x):
                 raise LeftAlone("it does not return one new function of its input")
             slopes = torch.autograd.grad(y, leaf, torch.ones_like(y))[0] if tracked else None
         except LeftAlone:

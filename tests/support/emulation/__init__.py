@@ -23,7 +23,7 @@ from support.emulation.shaders import TorchLibrary
 
 
 class Runner:
-    """A back end on NumPy arrays. A mask is an array of uint8. The loops follow the first output."""
+    """A back end on NumPy arrays, of which a mask is uint8. The loops follow the first output."""
 
     def __init__(self, backend):
         self.backend = backend
@@ -76,5 +76,6 @@ class Emulator(Runner):
         sources = list(map(TARGETS[target].source, programs))
         built = dict(zip(sources, build(target, sources, architecture), strict=True))
         self.gpu, self.libraries = HostGpu(built), {s: TorchLibrary(k) for s, k in built.items()}
+        self.target, self.programs = target, programs
         is_cuda = target == "cuda"
         super().__init__(Cuda(lambda: self.gpu, int) if is_cuda else Metal(self.libraries.get))

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from llvmlite import ir
+
 from nonlin.backends.native.builder import Function, Number, Word
 
 OBJECT_HEAD = object.__basicsize__ // 8  # the words before an object's own fields
@@ -111,6 +113,14 @@ def capsule_pointer(capsule: object, name: bytes | None) -> Any:
     """The words that a capsule points to."""
     get = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
     return get(c_api("PyCapsule_GetPointer"))(capsule, name)
+
+
+def define_question(module: ir.Module, name: str, answer: Callable[[Function, Word], Word]) -> None:
+    """Define the code of a builtin that gives a bool, from the address of its arguments."""
+    f = Function(module, name, 3)
+    found = answer(f, f.args[1])
+    f.leave_if(Python(f).PyErr_Occurred())
+    Python(f).give(f.choose(found, id(True), id(False)))
 
 
 def builtin(address: int, own: object) -> Callable[..., Any]:

@@ -36,7 +36,7 @@ from nonlin.frontends.direct.overlap import define_is_safe
 
 Entry = Callable[..., Any]
 
-# What a value after the first may be, if it is not an array. These hash by value, and cannot change.
+# What a value after the first may be, if not an array. These hash by value, and cannot change.
 NUMBERS = (float, int, str, bool, type(None), np.float64)
 _LARGE = pages.WORTHWHILE // 8  # elements of any dtype; from here on, Python allocates
 

@@ -29,7 +29,8 @@ _DTYPE_CODES = OBJECT_HEAD + 1  # its kind, byte order and type number
 _CONTIGUOUS, _WRITEABLE, _KEEP_ORDER = 0x3, 0x400, 2
 _NEW_LIKE, _TP_ALLOC = 277, 47
 # The scalars that are read where they lie, each with the type of its result.
-SCALARS = {float: np.float64, **{each: each for each in (np.float16, np.float32, np.float64)}}
+SCALARS: dict[type, type] = {each: each for each in (np.float16, np.float32, np.float64)}
+SCALARS[float] = np.float64
 
 
 class _NumpyTypes(dict[DType, np.dtype[Any]]):

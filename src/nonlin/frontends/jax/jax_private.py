@@ -14,13 +14,12 @@ import jax
 from nonlin.backends.cpu.xla import KNOWN_VERSIONS
 from nonlin.frontends.leanings import Leanings
 
-LEANINGS = Leanings("JAX")
+LEANINGS = Leanings("JAX", "jax")
 _REPLAYED = "activations are replayed as jax.numpy operations"
 
 # The primitives that JAX tells their devices when it lowers them, as partitioning requires.
 told_devices = LEANINGS.find(
-    "jax._src.dispatch.prim_requires_devices_during_lowering",
-    None,
+    "_src.dispatch.prim_requires_devices_during_lowering",
     "activations of sharded arrays are replayed as jax.numpy operations",
 )
 

@@ -134,7 +134,7 @@ def _kernel(ctx: Any, task: Task, avals: Any) -> Callable[..., Any] | None:
         return tuple(jax.ffi.ffi_call(_target(), results)(arguments, *arrays, job=words))
 
     if rank and is_partitioned:
-        return _on_each_shard(call, rank, len(avals), len(task.output_dtypes))
+        call = _on_each_shard(call, rank, len(avals), len(task.output_dtypes))
     return call
 
 

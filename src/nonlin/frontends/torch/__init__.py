@@ -35,17 +35,15 @@ class TorchFrontend(TorchRules):
         kind = plans.TO_TORCH[task.dtype], tensors[0].device
         if target is not None and (getattr(target, "dtype", None), target.device) != kind:
             return None
-        if out is not None and plans.needs_gradient([*tensors, out]):
-            return None
-        if plans.needs_gradient(tensors):
+        if not plans.needs_gradient(tensors if out is None else [*tensors, out]):
+            serve: Any = plans.plan(task, tensors)
+        elif target is None:
             recipe = autograd.recipe_for(task, tensors)
-            serve: Any = partial(_overwrite, recipe) if inplace else autograd.recorder(recipe)
+            serve = partial(autograd.record if recipe.is_masked else autograd.apply, recipe)
         else:
-            serve = plans.plan(task, tensors)
-        device = tensors[0].device.type
-        if target is not None or device not in definition.autocast:
-            return serve
-        return partial(_unless_autocast, device, serve)
+            return partial(_overwrite, autograd.recipe_for(task, tensors)) if inplace else None
+        may_cast = target is None and kind[1].type in definition.autocast
+        return partial(_unless_autocast, kind[1].type, task) if may_cast else serve
 
     def serve(self, action: str, definition: Definition, *call: Any, **options: Any) -> Any:
         if is_dynamo_compiling():
@@ -75,15 +73,8 @@ def _overwrite(recipe: Any, target: Tensor, *tensors: Tensor) -> Tensor | None:
     return autograd.record(recipe, target, *tensors) if can_overwrite(target, tensors) else None
 
 
-def _unless_autocast(device: str, serve: Any, out: None, *tensors: Tensor) -> Tensor | None:
-    if torch.is_autocast_enabled(device):
-        return None
-    outputs = (
-        [serve(None, *tensors)]
-        if callable(serve)
-        else plans.entries().run(serve, None, False, *tensors)
-    )
-    return outputs and outputs[0]  # type: ignore[return-value]
+def _unless_autocast(device: str, task: Any, out: None, *tensors: Tensor) -> Tensor | None:
+    return None if torch.is_autocast_enabled(device) else autograd.evaluate(task, tensors)[0]
 
 
 FRONTEND = TorchFrontend()

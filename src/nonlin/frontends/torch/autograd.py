@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from nonlin.backends import layout
 from nonlin.frontends.base import halves
 from nonlin.frontends.recipe import Recipe, gradient_task, spread, wanted_by
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import masks, memory, operator, plans
 from nonlin.frontends.torch import torch_private as private
-from nonlin.frontends.torch.plans import FROM_TORCH, TO_TORCH, entries, fresh, needs_gradient
+from nonlin.frontends.torch.plans import FROM_TORCH, entries, fresh, needs_gradient
 from nonlin.frontends.torch.replay import replay_for_export
 
 
@@ -37,7 +35,7 @@ def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def can_train(tensors: Sequence[Tensor]) -> bool:
-    """Whether `train` serves them. No mode has a say: a checkpoint must save the same both times."""
+    """Whether `train` serves them. No mode has a say: a checkpoint must save the same twice."""
     if private.is_jit_tracing() or (private.in_functorch() and not private.outside_functorch):
         return False
     return plans.has_kernels(tensors) and not _has_tangent(tensors)
@@ -55,17 +53,12 @@ def recipe_for(task: Task, tensors: Sequence[Tensor], axis: int | None = None) -
     return Recipe.of(task, dtypes, tuple([each.requires_grad for each in inputs]), axis)
 
 
-def recorder(recipe: Recipe) -> Callable[..., Tensor]:
-    """`record` for one recipe, with no Python in the way where none is needed."""
-    return partial(record if recipe.is_masked else _apply, recipe)
-
-
 def record(recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Tensor:
     """A target is the first tensor, which is neither a leaf nor a view, and is overwritten."""
     if target is not None and not recipe.is_masked:
         before = target.clone()
         tensors = tuple([before if each is target else each for each in tensors])
-    result = _apply(recipe, target, *tensors)
+    result = apply(recipe, target, *tensors)
     return result[0] if recipe.is_masked else result  # type: ignore[no-any-return]
 
 
@@ -105,8 +98,7 @@ class TrainedActivation(torch.autograd.Function):
             given = [*halves(packed, recipe.axis), incoming]
             return None, None, packed_gradient(recipe.backward, given, packed, recipe.axis)
         if not recipe.is_masked:
-            task, tensors = recipe.backward, (*ctx.saved_tensors, incoming)
-            gradients = entries().try_run(task, None, False, *tensors) or evaluate(task, tensors)
+            gradients = evaluate(recipe.backward, (*ctx.saved_tensors, incoming))
         elif incoming is not None:
             gradients = _from_mask(ctx, incoming, *ctx.saved_tensors)
         else:
@@ -116,41 +108,25 @@ class TrainedActivation(torch.autograd.Function):
 
 
 # Function.apply itself looks for torch.func's transforms, which our callers have already done.
-_apply = super(torch.autograd.Function, TrainedActivation).apply  # type: ignore[misc]
+apply = super(torch.autograd.Function, TrainedActivation).apply  # type: ignore[misc]
 
 
 def _from_mask(ctx: Any, incoming: Tensor, mask: Tensor, link: Tensor) -> Sequence[Tensor]:
-    task, shape, strides = ctx.recipe.backward, ctx.shape, ctx.strides
-    if mask.dtype is not torch.uint8 or mask.numel() != (incoming.numel() + 7) >> 3:
-        raise RuntimeError("a saved-tensor hook changed the dtype or size of nonlin's uint8 mask")
-    if not torch.is_grad_enabled():
-        outputs = None
-        if incoming.stride() != strides:  # the gradients must lie in the order of the bits
-            strides = layout.dense_strides(shape, strides)
-            made = (
-                torch.empty_strided(shape, strides, dtype=TO_TORCH[each], device=mask.device)
-                for each in task.output_dtypes
-            )
-            outputs = tuple(map(fresh, made)) if memory.native().is_plain(incoming) else ()
-        if outputs != () and (
-            done := entries().try_run(task, outputs, False, mask.contiguous(), incoming)
-        ):
-            return done  # type: ignore[no-any-return]
-    flags = masks.unpack(mask, shape, strides).to(incoming.dtype)
+    task = ctx.recipe.backward
+    gradients: Sequence[Tensor] | None = masks.run_backward(task, mask, incoming, ctx.strides)
+    if gradients is not None:
+        return gradients
+    flags = masks.unpack(mask, ctx.shape, ctx.strides).to(incoming.dtype)
     # Subtracting +0 changes no bit, not even the sign of a zero.
     return [each - link.sum() for each in evaluate(task, [flags, incoming])]
 
 
 def packed_gradient(task: Task, tensors: Sequence[Tensor], packed: Tensor, axis: int) -> Tensor:
-    if (
-        not needs_gradient(tensors)
-        and plans.has_kernels(tensors)
-        and memory.native().is_unwatched()
-    ):
-        gradient = fresh(torch.empty_like(packed))
-        entries().run(task, tuple(halves(gradient, axis)), False, *tensors)
-        return gradient
-    return torch.cat(list(evaluate(task, tensors)), axis)
+    if needs_gradient(tensors) or not plans.may_run(tensors):
+        return torch.cat(list(evaluate(task, tensors)), axis)
+    gradient = fresh(torch.empty_like(packed))
+    entries().run(task, tuple(halves(gradient, axis)), False, *tensors)
+    return gradient
 
 
 class TransformedActivation(torch.autograd.Function):
@@ -208,10 +184,9 @@ def _has_tangent(tensors: Sequence[Tensor]) -> bool:
 
 def _wants_standard_operators(tensors: Sequence[Tensor]) -> bool:
     """Whether the recording must run without nonlin, or cannot hold an autograd.Function."""
-    if private.is_jit_tracing() or torch.compiler.is_exporting() or private.is_functionalizing():
+    if private.is_jit_tracing() or torch.compiler.is_exporting():
         return True
-    if not private.forward_mode and private.in_forward_mode():
-        return True
+    if not private.CAN_TRANSFORM:
+        return not plans.has_kernels(tensors) or private.in_functorch() or _has_tangent(tensors)
     # The batches of `is_grads_batched` lose the graph of any autograd.Function.
-    is_batch = private.is_legacy_batch or (lambda tensor: not memory.native().is_plain(tensor))
-    return any(map(is_batch, tensors))
+    return private.is_functionalizing() or any(map(private.is_legacy_batch, tensors))

@@ -14,7 +14,7 @@ from nonlin.dtypes import BYTE
 from nonlin.frontends.base import dtype_name
 from nonlin.frontends.direct.entry import Plan
 from nonlin.frontends.quantized import make_table
-from nonlin.frontends.torch import devices, memory, plans, torch_private
+from nonlin.frontends.torch import devices, plans, torch_private
 from nonlin.ir.definition import Definition
 
 _CODES = {"quint8": torch.uint8, "qint8": torch.int8}
@@ -22,7 +22,7 @@ _CODES = {"quint8": torch.uint8, "qint8": torch.int8}
 
 def look_up(table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
     tensors = [codes] if out is None else [codes, out]
-    if not (codes.is_cpu and plans.has_kernels(tensors) and memory.native().is_unwatched()):
+    if not codes.is_cpu or not plans.may_run(tensors):
         entries = torch.tensor(table.tolist(), dtype=codes.dtype, device=codes.device)
         found = entries[codes.to(torch.int32) & 255]
         return found if out is None else out.copy_(found)

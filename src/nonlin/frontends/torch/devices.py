@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -14,11 +13,8 @@ from nonlin.backends.cuda import Cuda
 from nonlin.backends.cuda.compiler import OLDEST_ARCHITECTURE
 from nonlin.backends.cuda.device import get_device
 from nonlin.backends.metal import Metal
-from nonlin.backends.protocol import Backend, KernelError
+from nonlin.backends.protocol import Backend
 from nonlin.frontends import probe
-from nonlin.frontends.direct.entry import Plan, make_entry
-from nonlin.frontends.direct.ndarrays import FROM_NUMPY, TO_NUMPY
-from nonlin.frontends.task import Task
 from nonlin.frontends.torch import memory, torch_private
 from nonlin.locks import on_own_thread
 
@@ -43,7 +39,8 @@ def verdict(device: torch.device) -> Backend | str:
     if not isinstance(found, str):
         if _is_capturing(device):  # the probe waits for its results, which a capture forbids
             return found
-        fault = on_own_thread(partial(probe.find_fault, partial(_run_probe, found, device)))
+        run = probe.on_backend(found, memory.native().reader, partial(_upload, device), _download)
+        fault = on_own_thread(partial(probe.find_fault, run))
         found = f"the kernels failed their check: {fault}" if fault else found
         if fault and verdicts.setdefault(device, found) is found:
             probe.warn_of(fault, str(device), "PyTorch")
@@ -68,21 +65,9 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _run_probe(
-    backend: Backend, device: torch.device, task: Task, arrays: Sequence[np.ndarray], columns: slice
-) -> list[np.ndarray]:
-    dtypes = [FROM_NUMPY[each.dtype] for each in arrays]
-    plan = Plan.of(backend.load(task.program(dtypes), task.scalars), dtypes, task.output_dtypes)
-    inputs = [_upload(each, device)[:, columns] for each in arrays]
-    results = [np.zeros(inputs[0].shape, TO_NUMPY[dtype]) for dtype in task.output_dtypes]
-    outputs = tuple(_upload(each, device) for each in results)
-    if not make_entry(memory.native().reader._replace(is_unwatched=0))(
-        plan, outputs, False, *inputs
-    ):
-        raise KernelError("its tensors could not be read")
-    pairs = zip(outputs, results, strict=True)
-    return [tensor.cpu().view(torch.uint8).numpy().view(result.dtype) for tensor, result in pairs]
+def _download(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.cpu().view(torch.uint8).numpy()
 
 
-def _upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def _upload(device: torch.device, array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name)).to(device)

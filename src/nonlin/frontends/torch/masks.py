@@ -1,8 +1,10 @@
-"""One-bit masks in PyTorch's own operations, for when a kernel may not write or read them."""
+"""One-bit masks: read by a kernel, or written and read by operators that a mode can see."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +12,11 @@ from torch import Tensor
 from nonlin.backends import layout
 from nonlin.backends.layout import Ints
 from nonlin.frontends.recipe import Recipe
-from nonlin.frontends.torch import operator
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import operator, plans
 
 
 def watched_forward(recipe: Recipe, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The outputs of the recipe's forward task, by operators that a mode can see."""
     task = recipe.forward
     if not recipe.is_masked:
         return operator.values(task, inputs)
@@ -22,6 +24,26 @@ def watched_forward(recipe: Recipe, inputs: Sequence[Tensor]) -> Sequence[Tensor
     bits = flags.permute(layout.memory_order(result.shape, result.stride())).flatten()
     bits = torch.nn.functional.pad(bits.to(torch.uint8), (0, -bits.numel() % 8)).view(-1, 8)
     return result, (bits << _places(bits)).sum(1, dtype=torch.uint8)
+
+
+def run_backward(task: Task, mask: Tensor, incoming: Tensor, strides: Ints) -> Any:
+    """The gradients, if a kernel may make them. `strides` are those of the forward result."""
+    if mask.dtype is not torch.uint8 or mask.numel() != (incoming.numel() + 7) >> 3:
+        raise RuntimeError("a saved-tensor hook changed the dtype or size of nonlin's uint8 mask")
+    if torch.is_grad_enabled():
+        return None
+    outputs = None
+    if incoming.stride() != strides and plans.may_run([mask, incoming]):
+        # The gradients must lie in the order of the bits.
+        like = partial(
+            incoming.new_empty_strided,
+            incoming.shape,
+            layout.dense_strides(incoming.shape, strides),
+        )
+        outputs = tuple(
+            plans.fresh(like(dtype=plans.TO_TORCH[each])) for each in task.output_dtypes
+        )
+    return plans.entries().try_run(task, outputs, False, mask.contiguous(), incoming)
 
 
 def unpack(mask: Tensor, shape: Ints, strides: Ints) -> Tensor:

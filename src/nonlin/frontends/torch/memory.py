@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from nonlin.backends.native.builder import Function
-from nonlin.backends.native.cpython import Python, builtin, forever
+from nonlin.backends.native.builder import Function, Word
+from nonlin.backends.native.cpython import Python, builtin, define_question, forever
 from nonlin.backends.native.jit import Code, for_the_process
 from nonlin.backends.native.loops import ViewField, elements_of, has_no_gaps
 from nonlin.dtypes import FLOATS
@@ -30,7 +31,6 @@ class NativeTorch(NamedTuple):
 def native() -> NativeTorch:
     module = ir.Module("torch")
     read = _define_read(module)
-
     _define_empty_like(module)
 
     # A tracer that met a raw pointer would record an allocation and nothing else.
@@ -42,20 +42,12 @@ def native() -> NativeTorch:
     f.leave_if(py.is_true(py.call(forever(private.in_function_mode))).equals(0), 1)
     f.leave(py.is_true(py.call(forever(private.is_pre_dispatch))).equals(0))
 
-    for name in NativeTorch._fields[1:]:
-        f = Function(module, f"ask_{name}", 3)
-        view = f.stack(dlpack.VIEW_WORDS)
-        answer = (
-            f.call(read, f.args[1][0], view, Depth.MEMORY)
-            if name == "is_plain"
-            else f.call(is_unwatched)
-        )
-        f.leave_if(Python(f).PyErr_Occurred())
-        Python(f).give(f.choose(answer, id(True), id(False)))
+    def is_plain(f: Function, args: Word) -> Word:
+        return f.call(read, args[0], f.stack(dlpack.VIEW_WORDS), Depth.MEMORY)
 
-    code = Code(
-        str(module), "read", "empty_like", "is_unwatched", "ask_is_plain", "ask_is_unwatched"
-    )
+    define_question(module, "plain", is_plain)
+    define_question(module, "unwatched", lambda f, args: f.call(is_unwatched))
+    code = Code(str(module), "read", "empty_like", "is_unwatched", "plain", "unwatched")
     forever(code)
     reader = Reader(code.addresses[0], dlpack.VIEW_WORDS, *code.addresses[1:3])
     return NativeTorch(reader, *(builtin(each, None) for each in code.addresses[3:]))
@@ -85,19 +77,23 @@ def _define_empty_like(module: ir.Module) -> None:
     """On the CPU, PyTorch's C interface makes the same tensor in a third of the time."""
     f = Function(module, "empty_like", 3)
     py, (tensor, view, is_mask), words = Python(f), f.args, f.stack(3)
-    if private.C_ALLOCATOR:
-        empty, wrap, drop, codes = private.C_ALLOCATOR
+    names = ["empty_strided", "delete_tensor_object", "device_type_cpu"]
+    names += [f"dtype_{each}" for each in ("uint8", *FLOATS)]
+    found = [private.c_function(f"aoti_torch_{name}") for name in names]
+    if private.WRAP_HANDLE and all(found):
+        empty, drop = found[:2]
+        cpu, byte, *codes = (ctypes.CFUNCTYPE(ctypes.c_int)(each)() for each in found[2:])
         is_simple, code = dlpack.is_on_cpu(view) & (is_mask | has_no_gaps(f, view)), f.constant(0)
-        if hasattr(Tensor, "has_names"):
-            is_simple &= py.is_true(py.call(forever(Tensor.has_names), tensor)).equals(0)
-        for dtype in FLOATS.values():
-            code = f.choose(dlpack.has_dtype(view, dtype), codes[dtype.name], code)
+        if has_names := getattr(Tensor, "has_names", None):
+            is_simple &= py.is_true(py.call(forever(has_names), tensor)).equals(0)
+        for dtype, own in zip(FLOATS.values(), codes, strict=True):
+            code = f.choose(dlpack.has_dtype(view, dtype), own, code)
         words[1], words[2] = (elements_of(f, view) + 7) >> 3, 1
         like = view[ViewField.RANK], view[ViewField.SHAPE], view[ViewField.STRIDES], code
-        mask = 1, words.slot(1), words.slot(2), codes["uint8"]
+        mask = 1, words.slot(1), words.slot(2), byte
         kind = [f.choose(is_mask, *pair) for pair in zip(mask, like, strict=True)]
-        with f.when(is_simple), f.when(f.call_int(empty, *kind, codes["cpu"], -1, words).equals(0)):
-            made = f.call(wrap, words[0])
+        with f.when(is_simple), f.when(f.call_int(empty, *kind, cpu, -1, words).equals(0)):
+            made = f.call(private.WRAP_HANDLE, words[0])
             f.call(drop, words[0])
             f.leave(made)
     f.leave(py.call(f.choose(is_mask, forever(empty_mask), forever(torch.empty_like)), tensor))

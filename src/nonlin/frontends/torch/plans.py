@@ -27,7 +27,7 @@ FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 
 
 class Entries(NamedTuple):
-    """Each is called as `(task, outputs or None, False, *tensors)`, and gives the outputs or None."""
+    """Each takes `(task, outputs or None, False, *tensors)`, and gives the outputs or None."""
 
     try_run: Entry  # declines if anyone is watching, or a gradient is needed
     run: Entry  # for a caller who has seen to both
@@ -57,6 +57,10 @@ def has_kernels(tensors: Sequence[Tensor]) -> bool:
     return all(map(is_plain, tensors)) and devices.backend_for(tensors[0].device) is not None
 
 
+def may_run(tensors: Sequence[Tensor]) -> bool:
+    return has_kernels(tensors) and memory.native().is_unwatched()
+
+
 def plan(task: Task, tensors: Sequence[Tensor]) -> Plan | None:
     """A uint8 tensor is a mask: one bit for each element of the first output, in memory order."""
     device = tensors[0].device
@@ -73,21 +77,15 @@ def plan(task: Task, tensors: Sequence[Tensor]) -> Plan | None:
 
 def empty_outputs(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     """In the memory order of the first tensor that has the full shape."""
-    model, outputs = tensors[0], []
-    if len(tensors) > 1:
-        shape = shape_of(task.formula.name, tensors)
-        full = (each for each in tensors if each.shape == shape)
-        model = next(full, None)  # type: ignore[arg-type]
-        if model is None:
-            model = tensors[0].new_empty(()).expand(shape)
-    for dtype in task.output_dtypes:
-        made = (
-            memory.empty_mask(model)
-            if dtype is MASK
-            else torch.empty_like(model, dtype=TO_TORCH[dtype])
-        )
-        outputs.append(made)
-    return outputs
+    shape = shape_of(task.formula.name, tensors)
+    full = [each for each in tensors if each.shape == shape]
+    model = full[0] if full else tensors[0].new_empty(()).expand(shape)
+    return [
+        memory.empty_mask(model)
+        if dtype is MASK
+        else torch.empty_like(model, dtype=TO_TORCH[dtype])
+        for dtype in task.output_dtypes
+    ]
 
 
 def fresh(tensor: Tensor) -> Tensor:

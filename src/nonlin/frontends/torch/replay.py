@@ -10,25 +10,7 @@ from torch import Tensor
 from nonlin.frontends.base import shape_of
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch.plans import TO_TORCH
-from nonlin.ir.interpret import FUNCTIONS, Library
-
-
-def _log1p(x: Tensor) -> Tensor:
-    whole = 1 + x
-    exact = (whole == 1) | (x > 1e30)
-    held = torch.where(exact, 2, whole)
-    return torch.where(
-        whole == 1, x, torch.where(exact, whole.log(), held.log() * (x / (held - 1)))
-    )
-
-
-def _expm1(x: Tensor) -> Tensor:
-    grown = x.exp()
-    return torch.where(x.abs() < 1, (x / 2).tanh() * (grown + 1), grown - 1)
-
-
-# ONNX lacks these, and the exporters' own stand-ins lose the tails. Nothing can keep erfc's.
-_FOR_ONNX = {"erfc": lambda x: 1 - x.erf(), "expm1": _expm1, "log1p": _log1p}
+from nonlin.ir.interpret import FUNCTIONS, Library, from_fewer_functions
 
 
 def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -43,8 +25,8 @@ def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
         "round": lambda array, dtype: _cast(_cast(array, TO_TORCH[dtype]), compute),
         "select": torch.where,
     }
-    if torch.onnx.is_in_onnx_export():
-        library = {**library, **_FOR_ONNX}
+    if torch.onnx.is_in_onnx_export():  # the exporters' own stand-ins lose the tails
+        library = {**library, **from_fewer_functions(library)}
     outputs: list[Tensor] = []
     shape = shape_of(task.formula.name, tensors)
     for result, dtype in zip(task.replay(library, arrays), task.output_dtypes, strict=True):

@@ -25,13 +25,7 @@ from nonlin.ir.definition import Definition
 class TorchRules(Frontend):
     library = "PyTorch"
 
-    def forward(
-        self,
-        definition: Definition,
-        inputs: Sequence[Any],
-        parameters: Sequence[Any],
-        **options: Any,
-    ) -> Any:
+    def forward(self, definition: Definition, inputs: Any, parameters: Any, **options: Any) -> Any:
         x = inputs[0]
         if getattr(x, "is_quantized", False) and len(definition.inputs) == 1:
             out = destination(definition.name, x, options.get("out"), options.get("inplace", False))
@@ -79,7 +73,7 @@ class TorchRules(Frontend):
     def look_up(self, table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
         return look_up(table, codes, out)
 
-    def evaluate(self, task: Task, arrays: Sequence[Tensor], shape: Ints) -> Sequence[Tensor]:
+    def evaluate(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Tensor]:
         arrays = _on_one_device(task.formula.name, arrays)
         if not _sharded_alike(arrays):
             return autograd.evaluate(task, arrays)
@@ -98,9 +92,8 @@ class TorchRules(Frontend):
         return super().evaluate_packed(task, packed, axis, others)
 
     def packed_gradient(self, task: Task, arrays: Sequence[Tensor], packed: Any, axis: int) -> Any:
-        return autograd.packed_gradient(
-            task, _on_one_device(task.formula.name, arrays), packed, axis
-        )
+        arrays = _on_one_device(task.formula.name, arrays)
+        return autograd.packed_gradient(task, arrays, packed, axis)
 
     def check_out(self, name: str, out: Any, arrays: Sequence[Tensor]) -> None:
         if out.layout != torch.strided or out.device != arrays[0].device:
@@ -134,7 +127,7 @@ class TorchRules(Frontend):
             raise RuntimeError(
                 f"{name}: a leaf Variable that requires grad is being used in an in-place operation"
             )
-        direct = plans.has_kernels([*arrays, out]) and memory.native().is_unwatched()
+        direct = plans.may_run([*arrays, out])
         if direct and not tracked:
             plans.entries().run(task, (out,), False, *arrays)
             torch.autograd.graph.increment_version(out)
@@ -152,7 +145,8 @@ class TorchRules(Frontend):
 
 def can_overwrite(out: Tensor, tensors: Sequence[Tensor]) -> bool:
     """Whether an autograd.Function may do so, with no more checks."""
-    if torch_private.may_be_view(out) or (out.is_leaf and out.requires_grad) or out.is_inference():
+    is_view = torch_private.base_of(out) is not out
+    if is_view or (out.is_leaf and out.requires_grad) or out.is_inference():
         return False
     if not out.is_contiguous() and out.stride() != layout.dense_strides(out.shape, out.stride()):
         return False
@@ -166,7 +160,7 @@ def _same_storage(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Any]:
     if len(tensors) == 1 or len({each.device for each in tensors}) == 1:
         return list(tensors)
     # As in PyTorch, a CPU scalar goes with tensors of any device.

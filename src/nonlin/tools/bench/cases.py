@@ -17,7 +17,8 @@ from nonlin.definitions import activations
 from nonlin.dtypes import FLOAT32
 from nonlin.extras import require
 from nonlin.tools.bench import peers, timing
-from nonlin.tools.bench.rows import Row, compare, saved_bytes
+from nonlin.tools.bench.overhead import calls, fusion
+from nonlin.tools.bench.rows import Row, compare, label_of, saved_bytes
 from nonlin.tools.bench.timing import Call
 from nonlin.tools.bench.workload import Workload
 
@@ -39,16 +40,6 @@ print(json.dumps(numpy.diff(clock).tolist()))
 """
 
 
-def _label(name: str, dtype: str, size: int, direction: str) -> Row:
-    return {
-        "activation": name,
-        "dtype": dtype,
-        "size": size,
-        "direction": direction,
-        "layout": "contiguous",
-    }
-
-
 def startup(rounds: int) -> list[Row]:
     """Each in a new process that has already imported NumPy."""
     command = [sys.executable, "-c", _STARTUP]
@@ -56,7 +47,7 @@ def startup(rounds: int) -> list[Row]:
     steps = ("import nonlin", "first kernel", "next kernel", "own definition")
     return [
         {
-            **_label(step, "float32", 64, "both" if step == steps[-1] else "forward"),
+            **label_of(step, "float32", 64, "both" if step == steps[-1] else "forward"),
             "seconds": {"nonlin": timing.summarise([run[index] for run in runs])},
             "speedup": {},
             "fastest_peer": None,
@@ -80,7 +71,7 @@ def own(rounds: int) -> list[Row]:
     }
     ours = peers.with_autograd(work, activation(formula(ops)))
     return [
-        compare(_label("x*tanh(x*x+0.5)-x", "float32", _SIZE, "both"), ours, rivals, {}, rounds)
+        compare(label_of("x*tanh(x*x+0.5)-x", "float32", _SIZE, "both"), ours, rivals, {}, rounds)
     ]
 
 
@@ -91,7 +82,7 @@ def quantized(rounds: int) -> list[Row]:
 
     def row(name: str) -> Row:
         ours, theirs = activations[name], VARIANTS[name].in_torch()
-        label = _label(name, "quint8", _SIZE, "forward")
+        label = label_of(name, "quint8", _SIZE, "forward")
         return compare(label, lambda: ours(x), {"torch": lambda: theirs(x)}, {}, rounds)
 
     return [row("sigmoid"), row("hardsigmoid")]
@@ -116,7 +107,7 @@ def billion(rounds: int) -> list[Row]:
     for backward in (False, True):
         ours = step(activations["hardshrink"], backward)
         theirs = step(torch.nn.functional.hardshrink, backward)
-        label = _label("hardshrink", "float32", x.numel(), "both" if backward else "forward")
+        label = label_of("hardshrink", "float32", x.numel(), "both" if backward else "forward")
         rows.append(compare(label, ours, {"torch": theirs}, {}, rounds))
     rows[-1]["saved_bytes"] = {"nonlin": saved_bytes(ours), "torch": saved_bytes(theirs)}
     if sys.platform == "linux":
@@ -136,4 +127,4 @@ def _peak_growth(call: Call) -> int:
     return peak() - before
 
 
-CASES = {each.__name__: each for each in (startup, own, quantized, billion)}
+CASES = {each.__name__: each for each in (startup, calls, fusion, own, quantized, billion)}

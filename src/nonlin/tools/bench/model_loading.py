@@ -9,7 +9,7 @@ import transformers
 
 from nonlin.dtypes import DType
 from nonlin.extras import MissingExtraError
-from nonlin.frontends.torch.context import TO_TORCH
+from nonlin.frontends.torch.plans import TO_TORCH
 
 # Built with random weights from these model types, whose default configurations they are.
 _IMAGE_MODELS = {"mobilenet_v2": "mobilenet_v2", "pp_lcnet": "pp_lcnet", "resnet50": "resnet"}

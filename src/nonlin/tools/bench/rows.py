@@ -29,18 +29,23 @@ def measure(work: Workload, library: str, peer_names: Sequence[str], rounds: int
     if work.layout != "contiguous":
         contiguous = peers.ours(dataclasses.replace(work, layout="contiguous"), library)
         others.update({"nonlin contiguous": contiguous} if contiguous else {})
-    label = {
-        "activation": work.variant.name,
-        "dtype": work.dtype.name,
-        "size": work.size,
-        "direction": "both" if work.backward else "forward",
-        "layout": work.layout,
-    }
+    direction = "both" if work.backward else "forward"
+    label = label_of(work.variant.name, work.dtype.name, work.size, direction, work.layout)
     row = compare(label, ours, rivals, others, rounds, work.device)
     if work.backward and library == "torch":
         calls = {"nonlin": ours, **{name: rivals[name] for name in rivals.keys() & {"torch"}}}
         row["saved_bytes"] = {name: saved_bytes(call) for name, call in calls.items()}
     return row
+
+
+def label_of(name: str, dtype: str, size: int, direction: str, layout: str = "contiguous") -> Row:
+    return {
+        "activation": name,
+        "dtype": dtype,
+        "size": size,
+        "direction": direction,
+        "layout": layout,
+    }
 
 
 def compare(
@@ -50,11 +55,17 @@ def compare(
     others: Mapping[str, Call],
     rounds: int,
     device: str = "cpu",
+    *,
+    must_agree: bool = True,
 ) -> Row:
     """`rivals` must compute what `ours` does. `others` are timed beside them for scale."""
     with np.errstate(all="ignore"):
         expected = _head(ours())
-        disagree = [name for name, call in rivals.items() if not _agree(_head(call()), expected)]
+        disagree = [
+            name
+            for name, call in rivals.items()
+            if must_agree and not _agree(_head(call()), expected)
+        ]
         times = timing.interleave({"nonlin": ours, **rivals, **others}, rounds, device)
     speedups = {name: timing.ratio(times[name], times["nonlin"]) for name in rivals}
     return {
@@ -80,6 +91,7 @@ def saved_bytes(call: Call) -> int:
 
 
 def _head(result: Any) -> np.ndarray:
+    result = result if getattr(result, "ndim", 0) else np.reshape(result, 1)
     result = result[: max(1, _COMPARED * len(result) // np.prod(result.shape))]
     if hasattr(result, "is_quantized"):
         result = (result.dequantize() if result.is_quantized else result).detach().cpu().double()
@@ -109,6 +121,8 @@ def _cells(row: Row) -> dict[str, str]:
             cells[name] += (
                 " DIFFERS" if name in row["disagree"] else f" {row['speedup'][name]:.2f}x"
             )
+    if "multiple" in row:
+        cells["multiple of the peer's time"] = f"{row['multiple']:.2f}"
     if len(row["speedup"]) > 1:
         cells["fastest peer"] = str(row["fastest_peer"])
     for key in ("saved_bytes", "peak_bytes"):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import nonlin
+from nonlin.backends.protocol import KernelError
 from nonlin.extras import MissingExtraError
 from nonlin.tools.cli import audit_command, bench_command, info_command, source_command
 
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as head, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (ValueError, MissingExtraError, OSError, MemoryError) as error:
+    except (ValueError, KernelError, MissingExtraError, OSError, MemoryError) as error:
         command.error(str(error))
     except KeyboardInterrupt:
         return 130

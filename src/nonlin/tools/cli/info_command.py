@@ -11,6 +11,7 @@ from typing import Any
 import nonlin
 from nonlin import reports
 from nonlin.backends.native.target import host
+from nonlin.frontends.direct import call_slot
 from nonlin.frontends.leanings import Leanings
 
 Route = tuple[str, str]  # a device, and its path
@@ -50,6 +51,8 @@ def _rows(
 
 def _numpy(numpy: Any) -> Iterator[Route]:
     yield "cpu", "CPU kernels"
+    nonlin.relu(0.0)
+    yield from _missing(call_slot.LEANINGS)
 
 
 def _torch(torch: Any) -> Iterator[Route]:
@@ -72,7 +75,7 @@ def _torch(torch: Any) -> Iterator[Route]:
 
 def _missing(leanings: Leanings) -> Iterator[Route]:
     for name, cost in leanings.missing.items():
-        yield "", f"it lacks {name}, so {cost}"
+        yield "", f"{leanings.library} lacks {name}, so {cost}"
 
 
 def _jax(jax: Any) -> Iterator[Route]:

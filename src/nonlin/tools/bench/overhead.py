@@ -1,0 +1,123 @@
+"""What a call costs beside its arithmetic: on 64 elements, and inside a jitted program."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from nonlin.backends.cuda import Cuda
+from nonlin.backends.cuda.launch import Door
+from nonlin.backends.native.builder import Function
+from nonlin.backends.native.jit import Code
+from nonlin.catalog import UNARY
+from nonlin.core import activation
+from nonlin.definitions import hardshrink, prelu, sigmoid, silu, swiglu
+from nonlin.extras import require
+from nonlin.tools.bench import formulas
+from nonlin.tools.bench.rows import Row, compare, label_of
+from nonlin.tools.bench.timing import Call
+
+_SMALL = 64
+
+
+def calls(rounds: int) -> list[Row]:
+    """Each public call as its user writes it, beside the peer's."""
+    torch, expit = require("torch", extra="torch"), require("scipy.special", extra="peers").expit
+    functional, grad, logistic = torch.nn.functional, torch.autograd.grad, torch.sigmoid
+    x, up, weight = torch.randn(_SMALL), torch.randn(_SMALL), torch.rand(8)
+    leaf, across, array = x.clone().requires_grad_(), x.view(8, 8).T, x.numpy()
+    fixed = x.abs() + 30  # which silu leaves as it is
+    their_silu, their_shrink, their_prelu = functional.silu, functional.hardshrink, functional.prelu
+
+    def row(
+        name: str, ours: Call, theirs: Call, peer: str = "torch", direction: str = "forward"
+    ) -> Row:
+        found = compare(
+            label_of(name, "float32", _SMALL, direction), ours, {peer: theirs}, {}, rounds
+        )
+        return {**found, "multiple": 1 / found["speedup"][peer]}
+
+    def trained(name: str, ours: Callable[..., Any], theirs: Callable[..., Any]) -> Row:
+        steps = [lambda f=f: grad(f(leaf), leaf, x)[0] for f in (ours, theirs)]
+        return row(name, steps[0], steps[1], direction="both")
+
+    rows = [
+        row("sigmoid", lambda: sigmoid(x), lambda: logistic(x)),
+        row("hardshrink", lambda: hardshrink(x), lambda: their_shrink(x)),
+        trained("silu", silu, their_silu),
+        trained("hardshrink", hardshrink, their_shrink),
+        row("swiglu", lambda: swiglu(x, up), lambda: their_silu(x) * up),
+        row("prelu", lambda: prelu(across, weight), lambda: their_prelu(across, weight)),
+        row("sigmoid, transposed", lambda: sigmoid(across), lambda: logistic(across)),
+        row("silu, in place", lambda: silu(fixed, True), lambda: their_silu(fixed, True)),
+        row("sigmoid, NumPy", lambda: sigmoid(array), lambda: expit(array), "numpy"),
+        row("sigmoid, a float", lambda: sigmoid(0.5), lambda: expit(0.5), "numpy"),
+    ]
+    rows[-1].update(dtype="float64", size=1)
+
+    launched = activation(lambda x: sigmoid(x))
+    # More shapes than any cache of ours would hold.
+    shapes = [(n, *[1] * axes) for n in range(1, 2 * _SMALL) for axes in range(8)]
+    others = itertools.cycle([torch.randn(shape) for shape in shapes])
+    with _as_if_on_a_gpu(torch.device("cpu")):
+        for name, ours, theirs in (
+            ("CUDA launch", lambda: launched(x), lambda: logistic(x)),
+            ("CUDA launch, recording", lambda: launched(leaf), lambda: logistic(leaf)),
+            ("CUDA launch, new size", lambda: launched(next(others)), lambda: logistic(x)),
+        ):
+            label = label_of(name, "float32", _SMALL, "forward")
+            found = compare(label, ours, {"torch": theirs}, {}, rounds, must_agree=False)
+            rows.append({**found, "multiple": 1 / found["speedup"]["torch"]})
+    return rows
+
+
+class _IdleGpu:
+    """A device whose driver does nothing, which leaves the host's share of a launch."""
+
+    def __init__(self) -> None:
+        module = ir.Module("idle")
+        Function(module, "succeed", 0).leave()
+        self._code = Code(str(module), "succeed")
+        self.door = Door(0, *self._code.addresses * 4)
+
+    def load(self, source: str, names: list[str]) -> list[int]:
+        return [0] * len(names)
+
+
+@contextmanager
+def _as_if_on_a_gpu(device: Any) -> Iterator[None]:
+    """Only an activation that is first called in here is affected, and it computes nothing."""
+    from nonlin.frontends.torch.devices import verdicts
+
+    gpu: Any = _IdleGpu()
+    real, verdicts[device] = verdicts[device], Cuda(lambda: gpu, int)
+    try:
+        yield
+    finally:
+        verdicts[device] = real
+
+
+def fusion(rounds: int) -> list[Row]:
+    """`f(0.9 * x + 1)` under `jax.jit`, where XLA fuses its own form of f with the rest."""
+    jax = require("jax", extra="jax")
+    x = jax.numpy.asarray(2 * np.random.default_rng(0).standard_normal((1024, 1024), np.float32))
+
+    def jitted(function: Callable[..., Any]) -> Call:
+        compiled = jax.jit(lambda x: function(0.9 * x + 1))
+        return lambda: compiled(x).block_until_ready()
+
+    return [
+        compare(
+            label_of(f"{name}(0.9x+1)", "float32", x.size, "forward"),
+            jitted(variant),
+            {"jax": jitted(formulas.in_jax(jax)[name])},
+            {},
+            rounds,
+        )
+        for name, variant in UNARY.items()
+    ]

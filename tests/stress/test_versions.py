@@ -1,0 +1,45 @@
+"""The PyTorch and JAX tests on the oldest and newest releases, each in its own environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TORCH_TESTS = [
+    "tests/pytorch",
+    "tests/test_short_path.py",
+    "tests/test_layouts.py",
+    "tests/test_bad_input.py",
+]
+JAX_TESTS = ["tests/test_jax.py", "tests/test_frameworks_agree.py", "-k", "not mlx"]
+
+
+def newest_python():
+    """The newest JAX needs a newer Python than nonlin does."""
+    for name in ("python3.14", "python3.13", "python3.12"):
+        if shutil.which(name) and not subprocess.run([name, "-V"], capture_output=True).returncode:
+            return name
+    return pytest.skip("there is no Python from 3.12 on")
+
+
+@pytest.mark.skipif(not os.environ.get("NONLIN_STRESS"), reason="downloads; run make stress")
+@pytest.mark.parametrize(
+    ("packages", "tests"),
+    [(["torch==2.10.*"], TORCH_TESTS), (["torch", "jax"], [*TORCH_TESTS, *JAX_TESTS])],
+    ids=["oldest", "newest"],
+)
+def test_releases(packages, tests, tmp_path):
+    python = newest_python() if "jax" in packages else sys.executable
+    subprocess.run([python, "-m", "venv", tmp_path], check=True)
+    tools = ["pytest", "hypothesis", "onnxscript", "onnxruntime"]
+    subprocess.run(
+        [tmp_path / "bin/pip", "install", f"{ROOT}[audit]", *packages, *tools], check=True
+    )
+    subprocess.run(
+        [tmp_path / "bin/pytest", "-q", "-p", "no:cacheprovider", *tests], check=True, cwd=ROOT
+    )
+    shutil.rmtree(tmp_path)  # several gigabytes
