@@ -144,6 +144,15 @@ def test_cheap_functions_are_left_for_xla_to_fuse():
     assert "custom-call" not in text and text.count(" fusion(") == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_fused_division_and_products_keep_the_kernels_bits(dtype):
+    own = nonlin.activation(lambda x: x * x / 7.3 + x * 0.1 - x / -3 + x / 0.3)
+    x = sample(1 << 18, dtype, specials=True)
+    for function in (nonlin.hardsigmoid, nonlin.hardswish, nonlin.leaky_relu, own):
+        with jax.enable_x64(dtype == "float64"):
+            assert_same_bits(jax.jit(function)(x), function(x))
+
+
 def test_a_written_fma_is_kept_under_jit():
     residue = nonlin.activation(lambda x: nonlin.ops.fma(x, x, -(x * x)))
     assert_same_bits(jax.jit(residue)(sample(99)), residue(sample(99)))

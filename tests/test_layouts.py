@@ -22,7 +22,7 @@ import nonlin
 from nonlin.catalog import UNARY
 from nonlin.dtypes import FLOATS, MASK
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch.plans import entries
+from nonlin.frontends.torch.plans import run
 
 variants = st.sampled_from(list(UNARY.values()))
 dtypes = st.sampled_from(DTYPES)
@@ -93,7 +93,7 @@ def test_a_mask_stays_inside_its_bytes(count, dtype, device):
     task = Task(formula.masked((0,)).forward, scalars, FLOATS[dtype], (FLOATS[dtype], MASK))
     x = to_torch(sample(count, dtype), device)
     memory = torch.full((-(-count // 8) + 2 * GUARD,), FILL, dtype=torch.uint8, device=device)
-    entries().run(task, (torch.empty_like(x), memory[GUARD:-GUARD]), False, x)
+    run(task, [x], [torch.empty_like(x), memory[GUARD:-GUARD]])
     packed = np.packbits((x.abs() <= 0.5).cpu().numpy(), bitorder="little")
     assert memory.tolist() == [FILL] * GUARD + packed.tolist() + [FILL] * GUARD
 

@@ -118,3 +118,20 @@ def test_no_reference_is_leaked_or_lost(wrap):
 
     work()
     assert (abs(work() - work()) < [150, 1, 1, 1, 50, 50, 50]).all()
+
+
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.bfloat16, torch.nn.Parameter, lambda t: t.flatten()[:1]]
+)
+def test_a_function_mode_has_no_say_in_what_a_kernel_writes(change):
+    class Meddler(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return change(result) if "empty" in function.__name__ else result
+
+    x = torch.randn(8, 64)
+    calls = [lambda: nonlin.tanh(x[:, ::2]), lambda: nonlin.swiglu.backward(1.0, x)]
+    for call in calls * 2:
+        with Meddler():
+            found = call()
+        assert_same_bits(found, call())

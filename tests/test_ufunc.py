@@ -143,7 +143,8 @@ def test_subclasses():
 
     x = sample(4)
     assert type(nonlin.tanh(x.view(Tagged))) is type(np.tanh(x.view(Tagged))) is Tagged
-    assert_same_bits(nonlin.tanh(x.view(Choosy)), nonlin.tanh(x))
+    assert type(nonlin.tanh(x.view(Choosy))) is np.ndarray
+    assert_same_bits(nonlin.tanh(x.view(Choosy), inplace=True), nonlin.tanh(sample(4)))
 
 
 @pytest.mark.parametrize("where", [False, True, [True, False, True], [[True], [False]]], ids=str)
@@ -166,3 +167,39 @@ def test_a_bad_where_writes_nothing():
     assert not out.any()
     with pytest.raises(TypeError, match="where= is for NumPy"):
         nonlin.sigmoid(torch.ones(3), where=torch.ones(3, dtype=torch.bool))
+
+
+def test_a_broadcast_mask_has_the_results_shape():
+    y = nonlin.hardtanh(np.full((2, 2), 5.0), np.zeros(2), np.ma.array([1.0, 2], mask=[0, 1]))
+    assert y.tolist() == [[1, None], [1, None]]
+
+
+def test_labels_with_nothing_in_common_pair_up_by_position():
+    df = pd.DataFrame(sample((3, 4), "float64"))
+    expected = silu(df.iloc[:, :2]) * df.iloc[:, 2:].to_numpy()
+    pd.testing.assert_frame_equal(nonlin.swiglu(df.iloc[:, :2], df.iloc[:, 2:]), expected)
+    series = pd.Series([0.0, 0], list("ab"))
+    assert nonlin.sigmoid.backward(pd.Series([4.0, 8]), series).to_dict() == {"a": 1, "b": 2}
+
+
+def test_a_series_goes_with_a_frames_columns():
+    df = pd.DataFrame({"a": [-1.0, -2], "b": np.array([-3, -4], "i1")})
+    slopes = pd.Series({"b": 10.0, "a": 0.1})
+    pd.testing.assert_frame_equal(nonlin.leaky_relu(df, slopes), df * slopes)
+    assert nonlin.leaky_relu.backward(1.0, df, slopes)[1].to_dict() == {"a": -3, "b": -7}
+    pd.testing.assert_frame_equal(nonlin.sigmoid(df), expit(df.astype(float)))
+
+
+def test_where_and_out_go_by_label_too():
+    series = pd.Series([-2.0, 0, 2], list("abc"))
+    assert nonlin.relu(series, out=np.ones(3), where=(series > 0)[::-1]).tolist() == [1, 1, 2]
+    assert nonlin.relu(series[::-1], out=series * 0).tolist() == [0, 0, 2]
+    lazy = da.ones(4, chunks=2).map_blocks(lambda block: 1 / 0, meta=np.empty(0))
+    assert isinstance(nonlin.relu(lazy, where=lazy > 0), da.Array)
+
+
+def test_what_labels_cannot_describe_is_a_plain_array_or_an_error():
+    y = nonlin.swiglu(xr.DataArray(np.ones((2, 1))), np.ones((2, 2)))
+    assert type(y) is np.ndarray and y.shape == (2, 2)
+    with pytest.raises(ValueError, match="incoming gradient has shape"):
+        nonlin.sigmoid.backward(np.ones((2, 3)), pd.Series([0.0, 0, 0]))

@@ -51,13 +51,31 @@ __all__ = [
 ]
 
 
+def _suits_namesake(module: nn.Module, x: Tensor) -> bool:
+    held = vars(module)
+    tensors = [
+        each
+        for each in (*held.values(), *module.parameters(), *module.buffers())
+        if isinstance(each, Tensor)
+    ]
+    if isinstance(module, nn.PReLU):
+        return module.weight.dtype == x.dtype
+    is_reversed = held.get("inplace") and held.get("negative_slope", 0) < 0
+    return (
+        x.is_floating_point()
+        and not tensors
+        and not is_reversed
+        and getattr(module, "_is_usual", True)
+    )
+
+
 def _exported_as_namesake(kind: _Kind) -> _Kind:
     """Exporters get torch.nn's own operator, which their back ends know by name."""
     ours, theirs = kind.forward, kind.__bases__[0].forward  # type: ignore[attr-defined]
 
     def forward(self: Any, input: Tensor) -> Any:
-        is_exported = (is_exporting() or is_tracing()) and input.is_floating_point()
-        return (theirs if is_exported and getattr(self, "_is_usual", True) else ours)(self, input)
+        is_exported = (is_exporting() or is_tracing()) and _suits_namesake(self, input)
+        return (theirs if is_exported else ours)(self, input)
 
     # Dynamo limits the compilations of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace()
@@ -256,7 +274,6 @@ class SELU(nn.SELU):
         return smooth.selu(input, inplace=self.inplace)
 
 
-@_exported_as_namesake
 class Softsign(nn.Softsign):
     """`nonlin.softsign` as a module."""
 
@@ -264,7 +281,6 @@ class Softsign(nn.Softsign):
         return smooth.softsign(input)
 
 
-@_exported_as_namesake
 class Tanhshrink(nn.Tanhshrink):
     """`nonlin.tanhshrink` as a module."""
 

@@ -167,6 +167,19 @@ def test_the_probe_waits_for_a_capture_to_end(driver, state):
     assert names == ["shrink", "probe", "probe", "shrink", "shrink"]
 
 
+def test_what_was_planned_during_a_capture_does_not_outlive_a_failed_probe(
+    driver, state, monkeypatch
+):
+    shrink, x = new_activations()[0], transposed((5, 9))
+    state.is_capturing = True
+    shrink(x), shrink(x)
+    state.is_capturing = False
+    monkeypatch.setattr(devices.probe, "find_fault", lambda run: "it is wrong")
+    with pytest.warns(RuntimeWarning, match="it is wrong"):
+        shrink(x), shrink(x)
+    assert len(driver.launches) == 2
+
+
 def test_a_launch_that_fails_after_the_probe_raises(driver, state):
     shrink, x = new_activations()[0], transposed((5, 9))
     shrink(x)

@@ -22,6 +22,7 @@ ARGUMENTS = {
     "GLU": (1,),
 }
 NAMESAKES = [name for name in nonlin.nn.__all__ if hasattr(torch.nn, name)]
+OPERATORS = [name for name in NAMESAKES if name not in ("Softsign", "Tanhshrink")]
 
 
 def test_every_builtin_has_a_module():
@@ -76,7 +77,7 @@ def test_parameters_are_those_of_torch_nn_functional(name):
 @pytest.mark.parametrize("strict", [False, True, None], ids=["export", "strict", "jit_trace"])
 def test_modules_export_as_their_namesakes(strict):
     def operators(library):
-        layers = [getattr(library, name)(*ARGUMENTS.get(name, ())) for name in NAMESAKES]
+        layers = [getattr(library, name)(*ARGUMENTS.get(name, ())) for name in OPERATORS]
         model = torch.nn.Sequential(
             *sorted(layers, key=lambda each: isinstance(each, torch.nn.GLU))
         )
@@ -89,6 +90,22 @@ def test_modules_export_as_their_namesakes(strict):
     assert operators(nonlin.nn) == operators(torch.nn)
 
 
-def test_a_hardsigmoid_that_pytorch_lacks_exports_as_itself():
-    layer, x = nonlin.nn.Hardsigmoid(alpha=0.2), torch.randn(9)
-    torch.testing.assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nonlin.nn.Hardsigmoid(alpha=0.2),
+        nonlin.nn.Tanhshrink(),
+        nonlin.nn.ELU(torch.nn.Parameter(torch.tensor(0.5))),
+        nonlin.nn.Softshrink(torch.tensor([0.1, 0.2, 0.3])),
+        nonlin.nn.PReLU().double(),
+        nonlin.nn.LeakyReLU(-0.5, True),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_what_pytorch_has_no_operator_for_exports_as_itself(layer):
+    x = torch.tensor([-2, 1e-4, 1], requires_grad=True)
+    results = [
+        each(x * 1) for each in (torch.export.export(layer, (x.detach() * 1,)).module(), layer)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-5, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in results))

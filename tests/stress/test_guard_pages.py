@@ -13,7 +13,7 @@ from support.layouts import FILL, Layout
 import nonlin
 from nonlin.dtypes import FLOATS, MASK
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch.plans import entries
+from nonlin.frontends.torch.plans import run
 
 CASES = 100_000 if os.environ.get("NONLIN_STRESS") else 2_000
 ROOM = 1 << 25
@@ -122,7 +122,7 @@ def test_masks():
                 fences, (values, values, bits), ([2, 3], [2], []), strict=True
             )
         )
-        assert entries().run(Task(pair.forward, scalars, dtype, (dtype, MASK)), (y, mask), False, x)
+        run(Task(pair.forward, scalars, dtype, (dtype, MASK)), [x], [y, mask])
         y.fill_(7)
-        assert entries().run(Task(pair.backward, scalars, dtype, (dtype,)), (y,), False, mask, x)
+        run(Task(pair.backward, scalars, dtype, (dtype,)), [mask, x], [y])
         assert_same_bits(y, np.where(np.abs(values) <= 0.5, values.dtype.type(0), values))

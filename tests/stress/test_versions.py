@@ -29,8 +29,8 @@ def newest_python():
 @pytest.mark.skipif(not os.environ.get("NONLIN_STRESS"), reason="downloads; run make stress")
 @pytest.mark.parametrize(
     ("packages", "tests"),
-    [(["torch==2.10.*"], TORCH_TESTS), (["torch", "jax"], [*TORCH_TESTS, *JAX_TESTS])],
-    ids=["oldest", "newest"],
+    [(["torch==2.10.*"], TORCH_TESTS), (["torch"], TORCH_TESTS), (["torch", "jax"], JAX_TESTS)],
+    ids=["oldest torch", "newest torch", "newest jax"],
 )
 def test_releases(packages, tests, tmp_path):
     python = newest_python() if "jax" in packages else sys.executable

@@ -89,7 +89,11 @@ def observe(function: Callable[..., Any], points: Tensor, *, tracked: bool = Tru
         try:
             with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), _Recorder(x) as seen:
                 y = function(x)
-            if not seen.steps or y is not seen.tensors[-1] or (torch_private.version_of(x) and y is not x):
+            if (
+                not seen.steps
+                or y is not seen.tensors[-1]
+                or (torch_private.version_of(x) and y is not x)
+            ):
                 raise LeftAlone("it does not return one new function of its input")
             slopes = torch.autograd.grad(y, leaf, torch.ones_like(y))[0] if tracked else None
         except LeftAlone:

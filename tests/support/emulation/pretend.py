@@ -11,6 +11,7 @@ def pretend(monkeypatch, device):
     """Only activations defined after this are safe to use: plans are cached by tensor."""
     upload, verdict = devices._upload, devices.verdict
     monkeypatch.setattr(devices, "verdicts", {})
+    monkeypatch.setattr(devices, "_unprobed", set())
     monkeypatch.setattr(devices, "_upload", lambda _, array: upload("cpu", array))
     monkeypatch.setattr(devices, "verdict", lambda _: verdict(device))
 

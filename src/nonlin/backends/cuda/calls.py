@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -45,9 +46,10 @@ def driver_error(name: str, status: int) -> KernelError:
 
 def driver_function(name: str) -> int:
     """The address of one of the driver's functions, for native code to call."""
-    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     address, legacy_stream = ctypes.c_void_p(), ctypes.c_uint64(1)
-    library.cuGetProcAddress_v2(name.encode(), ctypes.byref(address), 12000, legacy_stream, None)
+    with suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuGetProcAddress_v2(name.encode(), ctypes.byref(address), 12000, legacy_stream, None)
     if not address.value:
         raise KernelError(f"the CUDA driver has no {name}")
     return address.value

@@ -77,6 +77,16 @@ class Python:
             vector[index] = each
         return self.PyObject_Vectorcall(function, vector, len(args), 0)
 
+    def look_up(self, mapping: Word, key: Word) -> Word:
+        """A new reference to a dict's value, or 0."""
+        if hasattr(ctypes.pythonapi, "PyDict_GetItemRef"):  # safe even without a GIL
+            found = self.f.stack(1)
+            self.PyDict_GetItemRef(mapping, key, found)
+            return found[0]
+        value = self.PyDict_GetItem(mapping, key)
+        self.Py_IncRef(value)
+        return value
+
     def is_true(self, result: Word) -> Word:
         """Use up a new reference to a bool or a small int. An exception, left set, counts as 1."""
         self.release(result)

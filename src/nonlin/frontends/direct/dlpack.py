@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nonlin.backends.native.builder import Function, Word
-from nonlin.backends.native.cpython import Python, address_of, capsule_pointer, forever
+from nonlin.backends.native.cpython import Python, capsule_pointer, forever
 from nonlin.backends.native.loops import ViewField
 from nonlin.dtypes import BFLOAT16, DType
 
@@ -20,44 +20,29 @@ _MAX_RANK = 64  # for a stand-in, whose shape and strides follow the DLTensor
 VIEW_WORDS = ViewField.OWN + _END + 2 * _MAX_RANK
 
 
-def describer(capsule: Any) -> int:
-    """The address of a table's function, or 0 if the table is not one that we know."""
-    if capsule is None:
-        return 0
-    words = capsule_pointer(capsule, b"dlpack_exchange_api")
-    return words[_DESCRIBE] if words[0] & 0xFFFFFFFF == 1 else 0
+# An array's (address, device, dtype, element size, shape, strides).
+Describe = Callable[[Any], tuple[int, object, object, int, Sequence[int], Sequence[int]]]
 
 
-def stand_in(
-    describe: Callable[[Any], tuple[int, object, object, int, Sequence[int], Sequence[int]]],
-) -> int:
-    """The same from a Python function: (address, device, dtype, element size, shape, strides)."""
+def _stand_in(describe: Describe) -> Callable[[Any, int], bool]:
+    """What a table's function does, from a Python one. It gives whether it failed."""
     numbers: dict[object, int] = {}
 
-    def fill(array: Any, to: int) -> int:
+    def fill(array: Any, to: int) -> bool:
         try:
             address, device, dtype, size, shape, strides = describe(array)
-        except Exception:
-            return -1
+        except (RuntimeError, TypeError):
+            return True
         if len(shape) > _MAX_RANK:
-            return -1
+            return True
         place, code = (numbers.setdefault(each, len(numbers)) for each in (device, dtype))
         first, rank = to + 8 * _END, len(shape)
-        words = (
-            address,
-            place + _CPU + 1,
-            rank | code << 32 | size << 43,
-            first,
-            first + 8 * rank,
-            0,
-        )
-        data = struct.pack(f"{_END + 2 * rank}q", *words, *shape, *strides)
+        words = address, place + _CPU + 1, rank | code << 32 | size << 43, first, first + 8 * rank
+        data = struct.pack(f"{_END + 2 * rank}q", *words, 0, *shape, *strides)
         ctypes.memmove(to, data, len(data))
-        return 0
+        return False
 
-    function = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(fill)
-    forever(function)
-    return address_of(function)
+    return fill
 
 
 def is_on_cpu(view: Word) -> Word:
@@ -70,12 +55,19 @@ def has_dtype(view: Word, dtype: DType) -> Word:
     return ((view[ViewField.OWN + _RANK_AND_DTYPE] >> 32) & 0xFFFF).equals(code)
 
 
-def read(f: Function, describe: int, array: Word, view: Word) -> Word:
+def read(f: Function, capsule: Any, otherwise: Describe, array: Word, view: Word) -> Word:
     """Fill in the view, or leave with 0. It gives a kind whose bits 2 to 7 are free."""
-    tensor = view.slot(ViewField.OWN)
-    with f.when(f.call_int(describe, array, tensor)):
-        Python(f).PyErr_Clear()
-        f.leave()
+    py, tensor = Python(f), view.slot(ViewField.OWN)
+    table = capsule and capsule_pointer(capsule, b"dlpack_exchange_api")
+    if table and table[0] & 0xFFFFFFFF == 1:
+        with f.when(f.call_int(table[_DESCRIBE], array, tensor)):
+            py.PyErr_Clear()
+            f.leave()
+    else:
+        address = py.PyLong_FromVoidPtr(tensor)
+        failed = py.is_true(py.call(forever(_stand_in(otherwise)), array, address))
+        py.release(address)
+        f.leave_if(failed)
     rank, dtype = tensor[_RANK_AND_DTYPE] & 0xFFFFFFFF, (tensor[_RANK_AND_DTYPE] >> 32) & 0xFFFF
     view[ViewField.ADDRESS], view[ViewField.RANK] = tensor[_DATA] + tensor[_OFFSET], rank
     view[ViewField.SHAPE], view[ViewField.STRIDES] = tensor[_SHAPE], tensor[_STRIDES]

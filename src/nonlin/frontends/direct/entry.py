@@ -92,19 +92,20 @@ def make_entry(
     *,
     depth: Depth = Depth.MEMORY,
     claim: Callable[[Any], bool] | None = None,
+    keeps: Callable[[], bool] = lambda: True,
     is_public: bool = False,
 ) -> Entry:
     """An entry gives a tuple of outputs, or if it is public, the one result.
 
-    `learn(owner, out, inplace, *values)` is asked once for each kind of call. It gives a `Plan`,
-    None to decline, or a function of `(out, *arrays)` that takes such calls over. An owner may also
-    be a `Plan` itself. `claim(out)` is told before a caller's destination is written, and may
-    refuse.
+    `learn(owner, out, inplace, *values)` is asked once for each kind of call, if `keeps()`. It
+    gives a `Plan`, None to decline, or a function of `(out, *arrays)` that takes such calls over.
+    An owner may also be a `Plan` itself. `claim(out)` is told before a caller's destination is
+    written, and may refuse.
     """
 
     def learn_once(key: Any, owner: Any, out: Any, inplace: bool, *values: Any) -> Any:
-        plans = owner.plans
-        return remember(plans, key, learn(owner, out, inplace, *values))
+        learned = learn(owner, out, inplace, *values)
+        return remember(owner.plans, key, learned) if keeps() else learned
 
     words = struct.pack("6q", *reader, depth, is_public)
     return builtin(_entry_address(), (words, learn_once, claim))
@@ -204,8 +205,7 @@ def _define_find_plan(module: ir.Module) -> Function:
             py.Py_IncRef(others[index])
             py.PyTuple_SetItem(whole, index, others[index])
         key.set(whole)
-    plan = f.variable(py.PyDict_GetItem(plans, key))
-    py.Py_IncRef(plan)
+    plan = f.variable(py.look_up(plans, key))
     with f.when(plan.equals(0)):
         asked = f.stack(given + 1)
         asked[0] = key

@@ -19,6 +19,7 @@ from nonlin.backends.cpu import job_of, xla
 from nonlin.backends.native.jit import Code
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.jax import jax_private
+from nonlin.frontends.jax.rounding import held_to_the_kernels
 from nonlin.frontends.task import Task
 from nonlin.ir.interpret import FUNCTIONS, Library
 
@@ -86,22 +87,8 @@ def replay(task: Task, own: Library, constants: Any, *arrays: Any) -> list[Any]:
 
 
 def _fused(task: Task, *arrays: Any) -> list[Any]:
-    """A replay with the kernel's roundings, as far as XLA can be held to them at no cost."""
-    known = task.formula.constants(task.scalars, task.dtype)
-    # Given constants, XLA would regroup them, and drop the + 0 that mends a -0.
-    hidden = jax.lax.optimization_barrier([jnp.asarray(c, task.dtype.compute.name) for c in known])
-    return replay(task, {"mul": _multiply, "div": _divide}, hidden, *arrays)
-
-
-def _multiply(a: Any, b: Any) -> Any:
-    """In a form that is not fused with a following addition."""
-    product = a * b
-    return jnp.where(product == product, product, jnp.nan)
-
-
-def _divide(a: Any, b: Any) -> Any:
-    """XLA would multiply by the reciprocal of a divisor that is one number, and round twice."""
-    return a / (b if b.ndim else jnp.where(a == a, b, a))
+    values = task.formula.constants(task.scalars, task.dtype)
+    return replay(task, *held_to_the_kernels(values, task.dtype.compute.name), *arrays)
 
 
 def _lower(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:

@@ -58,7 +58,7 @@ class NumpyFrontend(Frontend):
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
         if array.dtype.kind in "biu":
             return array.astype(np.result_type(array.dtype, np.float16))
-        got = array.dtype if isinstance(value, np.ndarray | np.generic) else type(value).__name__
+        got = array.dtype if hasattr(value, "dtype") else type(value).__name__
         raise TypeError(
             f"{name}: expected real numbers (float16, bfloat16, float32, float64, integers or "
             f"booleans), got {got}" + (" of " + array.dtype.name if type(value) is list else "")

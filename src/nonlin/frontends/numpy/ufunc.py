@@ -1,19 +1,21 @@
 """What makes a call a ufunc's: `where`, scalars, subclasses, and other libraries' overrides.
 
 NumPy's own ufunc type would feed a kernel one row at a time, on one core, and cannot be pickled
-with its parameters. So we speak its two protocols, `__array_ufunc__` and `__array_wrap__`.
+with its parameters. So we speak its protocols, `__array_ufunc__` and `__array_wrap__`.
 """
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from nonlin.backends.layout import broadcasts_to
-from nonlin.frontends.base import Frontend, destination, dtype_name, halves, packed_axis
+from nonlin.frontends.base import Frontend, destination, dtype_name, packed_axis
+from nonlin.frontends.numpy import labels
 from nonlin.ir.definition import Definition, Role
 
 
@@ -37,37 +39,32 @@ class Ufunc:
         return len(self.slots)
 
     @property
-    def types(self) -> list[str]:
-        return [f"{code * self.nin}->{code}" for code in "fd"]
-
-    @property
     def __name__(self) -> str:
         return f"nonlin_{self.definition.name}"  # pandas takes some plain names for its operators
 
-    def __call__(self, *arrays: Any, out: Any = None, where: Any = True, dtype: Any = None) -> Any:
-        if dtype is not None:
-            arrays = tuple(np.asarray(each, dtype) for each in arrays)
+    def __call__(self, *arrays: Any, out: Any = None, where: Any = True) -> Any:
         return self.apply(arrays, out[0] if isinstance(out, tuple) else out, where)
 
     def apply(self, arrays: tuple[Any, ...], out: Any = None, where: Any = True) -> Any:
-        if out is not None and _overrides(out):
+        if _overrides(out) and not isinstance(out, np.ndarray) and not labels.is_table(out):
             options = {"out": (out,)} if where is True else {"out": (out,), "where": where}
             if self._hand_over(arrays, **options) is NotImplemented:
                 raise TypeError(f"{self.definition.name}: a {type(out).__name__} cannot be written")
             return out
         result = self._hand_over(arrays)
         if result is NotImplemented:
-            if where is True:
-                return self._wrap(self._compute(arrays, out), arrays, out)
-            result = self._wrap(self._compute(arrays, None), arrays, None)
+            is_direct = where is True and not labels.is_table(out)
+            result = _wrapped(self._compute(arrays, out if is_direct else None), arrays, out)
+            if is_direct:
+                return result
         return result if where is True and out is None else self._store(result, out, where)
 
     def _hand_over(self, arrays: tuple[Any, ...], **options: Any) -> Any:
         """What the first library that takes the call makes of it. Subclasses are asked first."""
         asked = list(filter(_overrides, (*arrays, *options.get("out", ()))))
         for each in sorted(asked, key=lambda a: -sum(isinstance(a, type(b)) for b in asked)):
-            # Some libraries know only a list of ufuncs. Their arrays are read as plain ones.
-            with suppress(TypeError):
+            # Some libraries know only NumPy's own ufuncs. They get plain arrays back.
+            with suppress(TypeError, AttributeError):
                 result = type(each).__array_ufunc__(each, self, "__call__", *arrays, **options)
                 if result is not NotImplemented:
                     return result
@@ -75,8 +72,9 @@ class Ufunc:
 
     def _compute(self, arrays: tuple[Any, ...], out: Any) -> Any:
         values = list(self.values)
-        if self.pick is not None:
-            arrays = np.broadcast_arrays(*arrays)
+        if self.pick is not None:  # the incoming gradient must not enlarge the result
+            incoming = int(0 in self.slots)
+            arrays = (*arrays[:incoming], *np.broadcast_arrays(*arrays[incoming:]))
         for slot, array in zip(self.slots, arrays, strict=True):
             values[slot] = array
         count = len(values) - len(self.definition.parameters)
@@ -89,32 +87,40 @@ class Ufunc:
             return result
         return tuple(each[()] for each in result) if isinstance(result, tuple) else result[()]
 
-    def _wrap(self, result: Any, arrays: tuple[Any, ...], out: Any) -> Any:
-        """Give the result the class, and so the mask, that a ufunc's would have."""
-        kinds = list(filter(_is_subclass, arrays if out is None else [out]))
-        if not kinds:
-            return result
-        chosen = max(kinds, key=lambda each: each.__array_priority__)
-        return chosen.__array_wrap__(result, (self, arrays, 0))
-
     def _store(self, result: Any, out: Any, where: Any) -> Any:
         """With no destination, the elements that a ufunc would leave unset get their results."""
-        name, mask = self.definition.name, np.asarray(where)
+        name, target = self.definition.name, result if out is None else out
+        result = labels.laid_like(result, target)
+        mask = labels.laid_like(where, target if _overrides(target) else result, False)
+        mask = mask if out is None and hasattr(mask, "dtype") else np.asarray(mask)
         if mask.dtype != bool:
             raise TypeError(f"{name}: where must hold booleans, not {mask.dtype}")
-        target = result if out is None else out
-        if not broadcasts_to(mask.shape, np.shape(target)):
-            raise ValueError(
-                f"{name}: where has shape {mask.shape}, but the result has {np.shape(target)}"
-            )
+        shape = getattr(target, "shape", mask.shape)
+        if not broadcasts_to(mask.shape, shape):
+            raise ValueError(f"{name}: where has shape {mask.shape}, but the result has {shape}")
         if out is None:
             return result
         values = np.asarray(result)
-        self.frontend.require_destination(name, out, [], values.shape, dtype_name(values))
-        np.copyto(np.asarray(out), values, where=mask)
-        if hasattr(out, "mask"):
+        memory = np.array(out) if labels.is_table(out) else out
+        self.frontend.require_destination(name, memory, [], values.shape, dtype_name(values))
+        np.copyto(np.asarray(memory), values, where=mask)
+        if labels.is_table(out):
+            out.iloc[:] = memory
+        elif isinstance(out, np.ma.MaskedArray):
             out.mask = np.where(mask, np.ma.getmaskarray(result), np.ma.getmaskarray(out))
         return out
+
+
+def _wrapped(result: Any, arrays: tuple[Any, ...], out: Any) -> Any:
+    """The result, with the class and the mask that a ufunc's would have."""
+    kinds = [each for each in arrays if _is_subclass(each) and not _overrides(each)]
+    if kinds and result is not out:
+        result = max(kinds, key=lambda each: each.__array_priority__).__array_wrap__(result)
+    if _is_subclass(result) and isinstance(result, np.ma.MaskedArray):
+        masks = [np.ma.getmaskarray(each) for each in kinds]
+        result.unshare_mask().mask = reduce(np.logical_or, masks, np.zeros(result.shape, bool))
+        return np.ma.masked if result is not out and not result.ndim and result.mask else result
+    return result
 
 
 def serve(
@@ -150,11 +156,13 @@ def serve(
     if not is_special:
         return call.apply(arrays, out, where)
     arrays = tuple(np.asarray(each) if isinstance(each, list | tuple) else each for each in arrays)
+    arrays = labels.paired(arrays, int(action == "backward" and 0 in slots))
     if action != "backward":
         return call.apply(arrays, out, where)
     wanted = [*given[1:], *(values[slot] for slot in slots if slot >= len(given))]
     gradients = tuple(
-        _sum_to(replace(call, pick=index).apply(arrays), each) for index, each in enumerate(wanted)
+        labels.sum_to(replace(call, pick=index).apply(arrays), each)
+        for index, each in enumerate(wanted)
     )
     return gradients if len(gradients) > 1 else gradients[0]
 
@@ -171,40 +179,13 @@ def _packed(
 ) -> Any:
     """The halves pair up by position, and the result has the labels of the first."""
     *incoming, packed = given
+    if not hasattr(packed, "ndim") or np.isnan(packed.shape).any():  # it cannot be cut as it is
+        packed = np.asarray(packed)
     axis = packed_axis(definition.name, packed, dim)
-    middle, before = packed.shape[axis] // 2, (slice(None),) * axis
-    if hasattr(packed, "iloc"):
-        cuts = [(*before, slice(None, middle)), (*before, slice(middle, None))]
-        first, other = (packed.iloc[cut if axis else cut[0]] for cut in cuts)
-        second = other.set_axis(first.axes[axis], axis=axis)
-    else:
-        first, other = halves(packed, axis)
-        second = first.copy(data=other.data) if hasattr(packed, "dims") else other
+    first, second = labels.split(packed, axis)
     arrays = *incoming, first, second
     result = serve(frontend, action, definition, arrays, parameters, out=out, where=where)
-    if action == "forward":
-        return result
-    if hasattr(packed, "dims"):
-        ordered = [each.transpose(*packed.dims).data for each in result]
-        return packed.copy(data=np.concatenate(ordered, axis))
-    if hasattr(packed, "iloc"):
-        joined = np.concatenate([each.reindex_like(first) for each in result], axis)
-        return type(packed)(joined, *packed.axes)
-    return (np.ma if isinstance(packed, np.ma.MaskedArray) else np).concatenate(result, axis)
-
-
-def _sum_to(terms: Any, array: Any) -> Any:
-    if hasattr(terms, "dims") and hasattr(array, "dims"):
-        spread = [each for each in terms.dims if each not in array.dims]
-        return terms.sum(spread, skipna=False) if spread else terms
-    shape = np.shape(array)
-    if shape == terms.shape or not broadcasts_to(shape, terms.shape):
-        return terms  # aligning labels may have lengthened it
-    if hasattr(terms, "iloc") or hasattr(terms, "dims"):
-        terms = terms.to_numpy()
-    padded = (1,) * (terms.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, extent in enumerate(padded) if extent == 1)
-    return terms.sum(axes, np.float64, keepdims=True).astype(terms.dtype).reshape(shape)
+    return result if action == "forward" else labels.join(result, first, packed, axis)
 
 
 def _overrides(value: Any) -> bool:

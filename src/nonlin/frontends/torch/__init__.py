@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from nonlin.frontends.direct import call_slot
 from nonlin.frontends.direct.entry import Depth, Entry, make_entry
-from nonlin.frontends.torch import autograd, memory, plans
+from nonlin.frontends.torch import autograd, devices, memory, plans
 from nonlin.frontends.torch.rules import TorchRules, can_overwrite
 from nonlin.ir.definition import Definition
 
@@ -24,7 +24,14 @@ class TorchFrontend(TorchRules):
     @cached_property
     def _entries(self) -> dict[type, Entry]:
         reader = memory.native().reader
-        entry = make_entry(reader, self._learn, depth=Depth.GRADIENT, claim=_claim, is_public=True)
+        entry = make_entry(
+            reader,
+            self._learn,
+            depth=Depth.GRADIENT,
+            claim=_claim,
+            keeps=devices.are_probed,
+            is_public=True,
+        )
         return {Tensor: entry, torch.nn.Parameter: entry}
 
     def _learn(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Any:

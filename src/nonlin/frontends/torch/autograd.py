@@ -15,12 +15,12 @@ from nonlin.frontends.recipe import Recipe, gradient_task, spread, wanted_by
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import masks, memory, operator, plans
 from nonlin.frontends.torch import torch_private as private
-from nonlin.frontends.torch.plans import FROM_TORCH, entries, fresh, needs_gradient
+from nonlin.frontends.torch.plans import FROM_TORCH, entry, needs_gradient
 from nonlin.frontends.torch.replay import replay_for_export
 
 
 def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    outputs: Sequence[Tensor] | None = entries().try_run(task, None, False, *tensors)
+    outputs: Sequence[Tensor] | None = entry()(task, None, False, *tensors)
     if outputs is not None:
         return outputs
     if len(task.output_dtypes) == 1 and needs_gradient(tensors) and can_train(tensors):
@@ -73,12 +73,14 @@ class TrainedActivation(torch.autograd.Function):
     def forward(ctx: Any, recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Any:
         inputs = tensors if recipe.axis is None else halves(tensors[0], recipe.axis)
         if target is None:
-            outputs = entries().try_run(recipe.forward, None, False, *inputs)
+            outputs = entry()(recipe.forward, None, False, *inputs)
             outputs = outputs or masks.watched_forward(recipe, inputs)
         else:
             ctx.mark_dirty(target)
-            outputs = (target, fresh(memory.empty_mask(target))) if recipe.is_masked else (target,)
-            entries().run(recipe.forward, outputs, False, *inputs)
+            outputs = (
+                [target, memory.empty_like(target, torch.uint8)] if recipe.is_masked else [target]
+            )
+            plans.run(recipe.forward, inputs, outputs)
         result = outputs[0]
         ctx.recipe = recipe if len(tensors) == 1 else recipe.for_shapes(inputs)
         if not recipe.is_masked:
@@ -98,7 +100,8 @@ class TrainedActivation(torch.autograd.Function):
             given = [*halves(packed, recipe.axis), incoming]
             return None, None, packed_gradient(recipe.backward, given, packed, recipe.axis)
         if not recipe.is_masked:
-            gradients = evaluate(recipe.backward, (*ctx.saved_tensors, incoming))
+            task, tensors = recipe.backward, (*ctx.saved_tensors, incoming)
+            gradients = entry()(task, None, False, *tensors) or evaluate(task, tensors)
         elif incoming is not None:
             gradients = _from_mask(ctx, incoming, *ctx.saved_tensors)
         else:
@@ -107,8 +110,7 @@ class TrainedActivation(torch.autograd.Function):
         return None, None, *(gradients if recipe.needs_all else spread(gradients, recipe.needs))
 
 
-# Function.apply itself looks for torch.func's transforms, which our callers have already done.
-apply = super(torch.autograd.Function, TrainedActivation).apply  # type: ignore[misc]
+apply = private.bare_apply(TrainedActivation)
 
 
 def _from_mask(ctx: Any, incoming: Tensor, mask: Tensor, link: Tensor) -> Sequence[Tensor]:
@@ -124,8 +126,8 @@ def _from_mask(ctx: Any, incoming: Tensor, mask: Tensor, link: Tensor) -> Sequen
 def packed_gradient(task: Task, tensors: Sequence[Tensor], packed: Tensor, axis: int) -> Tensor:
     if needs_gradient(tensors) or not plans.may_run(tensors):
         return torch.cat(list(evaluate(task, tensors)), axis)
-    gradient = fresh(torch.empty_like(packed))
-    entries().run(task, tuple(halves(gradient, axis)), False, *tensors)
+    gradient = memory.empty_like(packed)
+    plans.run(task, tensors, halves(gradient, axis))
     return gradient
 
 

@@ -14,7 +14,7 @@ from nonlin.dtypes import BYTE
 from nonlin.frontends.base import dtype_name
 from nonlin.frontends.direct.entry import Plan
 from nonlin.frontends.quantized import make_table
-from nonlin.frontends.torch import devices, plans, torch_private
+from nonlin.frontends.torch import devices, memory, plans, torch_private
 from nonlin.ir.definition import Definition
 
 _CODES = {"quint8": torch.uint8, "qint8": torch.int8}
@@ -27,11 +27,11 @@ def look_up(table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
         found = entries[codes.to(torch.int32) & 255]
         return found if out is None else out.copy_(found)
     if out is None:
-        out = plans.fresh(torch.empty_like(codes))
+        out = memory.empty_like(codes)
     else:
         torch.autograd.graph.increment_version(out)
     plan = Plan.of(devices.CPU.load_table(table.tobytes()), [BYTE], [BYTE])
-    plans.entries().run(plan, (out,), False, codes)
+    plans.run(plan, [codes], [out])
     return out
 
 

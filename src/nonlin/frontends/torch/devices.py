@@ -25,6 +25,12 @@ if hasattr(os, "register_at_fork"):  # OpenMP hangs in the child of a process th
 CPU = Cpu(lambda: parallel_for or torch.get_num_threads())
 # For each device that has been met: its back end, or why graphs are replayed there.
 verdicts: dict[torch.device, Backend | str] = {torch.device("cpu"): CPU}
+_unprobed: set[torch.device] = set()
+
+
+def are_probed() -> bool:
+    """Whether what is planned now may be kept."""
+    return _unprobed <= verdicts.keys()
 
 
 def backend_for(device: torch.device) -> Backend | None:
@@ -38,6 +44,7 @@ def verdict(device: torch.device) -> Backend | str:
     found = _candidate(device)
     if not isinstance(found, str):
         if _is_capturing(device):  # the probe waits for its results, which a capture forbids
+            _unprobed.add(device)
             return found
         run = probe.on_backend(found, memory.native().reader, partial(_upload, device), _download)
         fault = on_own_thread(partial(probe.find_fault, run))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from nonlin.backends import layout
 from nonlin.backends.layout import Ints
 from nonlin.frontends.recipe import Recipe
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import operator, plans
+from nonlin.frontends.torch import memory, operator, plans
 
 
 def watched_forward(recipe: Recipe, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -33,17 +32,15 @@ def run_backward(task: Task, mask: Tensor, incoming: Tensor, strides: Ints) -> A
     if torch.is_grad_enabled():
         return None
     outputs = None
-    if incoming.stride() != strides and plans.may_run([mask, incoming]):
+    if incoming.stride() != strides:
+        if not plans.may_run([mask, incoming]):
+            return None
         # The gradients must lie in the order of the bits.
-        like = partial(
-            incoming.new_empty_strided,
-            incoming.shape,
-            layout.dense_strides(incoming.shape, strides),
-        )
-        outputs = tuple(
-            plans.fresh(like(dtype=plans.TO_TORCH[each])) for each in task.output_dtypes
-        )
-    return plans.entries().try_run(task, outputs, False, mask.contiguous(), incoming)
+        first = memory.empty_like(incoming, plans.TO_TORCH[task.output_dtypes[0]])
+        first = first.as_strided_(incoming.shape, layout.dense_strides(incoming.shape, strides))
+        others = (memory.empty_like(first, plans.TO_TORCH[each]) for each in task.output_dtypes[1:])
+        outputs = (first, *others)
+    return plans.entry()(task, outputs, False, mask.contiguous(), incoming)
 
 
 def unpack(mask: Tensor, shape: Ints, strides: Ints) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from nonlin.backends.cpu import pages
 from nonlin.backends.native.builder import Function, Word
 from nonlin.backends.native.cpython import Python, builtin, define_question, forever
 from nonlin.backends.native.jit import Code, for_the_process
@@ -36,7 +37,7 @@ def native() -> NativeTorch:
     # A tracer that met a raw pointer would record an allocation and nothing else.
     f = is_unwatched = Function(module, "is_unwatched", 0)
     py = Python(f)
-    for question in (private.dispatch_modes, private.is_jit_tracing, private.in_functorch):
+    for question in (private.dispatch_modes, private.is_jit_tracing):
         f.leave_if(py.is_true(py.call(forever(question))))
     f.leave_if(py.PyDict_GetItem(*map(forever, private.DUAL_LEVEL)).differs(id(-1)))
     f.leave_if(py.is_true(py.call(forever(private.in_function_mode))).equals(0), 1)
@@ -58,8 +59,8 @@ def _define_read(module: ir.Module) -> Function:
     f = Function(module, "read", 3)
     py, (tensor, view, depth) = Python(f), f.args
     f.leave_if(py.has_type(tensor, Tensor, torch.nn.Parameter).equals(0))
-    describe = dlpack.describer(private.exchange_table) or dlpack.stand_in(_describe)
-    kind, address = dlpack.read(f, describe, tensor, view), view[ViewField.ADDRESS]
+    kind = dlpack.read(f, private.exchange_table, _describe, tensor, view)
+    address = view[ViewField.ADDRESS]
     f.leave_if(depth.equals(Depth.FRESH) & address.differs(0), kind)
     # With no memory behind it, a tensor's address is just its offset.
     with f.when(address < 1 << 40), f.when(elements_of(f, view)):
@@ -68,7 +69,9 @@ def _define_read(module: ir.Module) -> Function:
     f.leave_if(py.is_true(py.call(forever(Tensor.is_neg), tensor)))
     f.leave_if(depth < Depth.GRADIENT, kind)
     f.leave_if(py.is_true(py.PyObject_GetAttr(tensor, forever("requires_grad"))).equals(0), kind)
+    # To torch.func a plain tensor is a constant, but the way to autograd is not the same.
     f.leave_if(py.PyErr_Occurred())
+    f.leave_if(py.is_true(py.call(forever(private.in_functorch))))
     f.leave(kind | py.is_true(py.call(forever(torch.is_grad_enabled))) << 2)
     return f
 
@@ -90,17 +93,29 @@ def _define_empty_like(module: ir.Module) -> None:
             code = f.choose(dlpack.has_dtype(view, dtype), own, code)
         words[1], words[2] = (elements_of(f, view) + 7) >> 3, 1
         like = view[ViewField.RANK], view[ViewField.SHAPE], view[ViewField.STRIDES], code
-        mask = 1, words.slot(1), words.slot(2), byte
+        mask: tuple[Any, ...] = 1, words.slot(1), words.slot(2), byte
         kind = [f.choose(is_mask, *pair) for pair in zip(mask, like, strict=True)]
         with f.when(is_simple), f.when(f.call_int(empty, *kind, cpu, -1, words).equals(0)):
             made = f.call(private.WRAP_HANDLE, words[0])
             f.call(drop, words[0])
             f.leave(made)
-    f.leave(py.call(f.choose(is_mask, forever(empty_mask), forever(torch.empty_like)), tensor))
+    with f.when(is_mask | py.is_true(py.call(forever(private.in_function_mode)))):
+        f.leave(
+            py.call(forever(empty_like), tensor, f.choose(is_mask, forever(torch.uint8), id(None)))
+        )
+    f.leave(py.call(forever(torch.empty_like), tensor))
 
 
-def empty_mask(model: Tensor) -> Tensor:
-    return model.new_empty((model.numel() + 7) // 8, dtype=torch.uint8)
+def empty_like(model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Memory for a kernel to write, which no function mode has a say in. uint8 is for a mask."""
+    with private.without_function_modes():
+        if dtype is torch.uint8:
+            made = model.new_empty((model.numel() + 7) // 8, dtype=dtype)
+        else:
+            made = torch.empty_like(model, dtype=dtype)
+        if type(made) is Tensor and made.is_cpu and made.nbytes >= pages.WORTHWHILE:
+            pages.advise_huge_pages(made.data_ptr(), made.nbytes)
+    return made
 
 
 def _describe(t: Tensor) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.recipe import gradient_task, spread
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import memory, plans, torch_private
+from nonlin.frontends.torch import plans, torch_private
 from nonlin.frontends.torch.replay import replay
 from nonlin.ir.text import from_text, to_text
 
@@ -23,7 +23,7 @@ def values(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs, where autograd has been seen to: by a kernel, this operator or a replay."""
     tensors = [each.resolve_neg() if each.is_neg() else each for each in tensors]
     if plans.has_kernels(tensors):
-        return _run(task, tensors) if memory.native().is_unwatched() else _call(task, tensors)
+        return _run(task, tensors) if plans.may_run(tensors) else _call(task, tensors)
     # Under a compiler, a kernel pays only where arithmetic, not memory, is the cost.
     is_traced = all(
         type(each) in torch_private.TRACED and each.device.type == "cpu" for each in tensors
@@ -49,7 +49,7 @@ def _task(text: str, scalars: Sequence[float], dtypes: str) -> Task:
 
 
 def _run(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return list(plans.entries().run(task, None, False, *tensors) or replay(task, tensors))
+    return plans.run(task, tensors) if plans.has_kernels(tensors) else replay(task, tensors)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

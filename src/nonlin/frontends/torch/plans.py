@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nonlin.backends.cpu import pages
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK
 from nonlin.frontends.base import shape_of
 from nonlin.frontends.direct.entry import Depth, Entry, Plan, make_entry
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import devices, memory
+from nonlin.frontends.torch import devices, memory, torch_private
 
 TO_TORCH = {
     FLOAT16: torch.float16,
@@ -26,26 +25,27 @@ TO_TORCH = {
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 
 
-class Entries(NamedTuple):
-    """Each takes `(task, outputs or None, False, *tensors)`, and gives the outputs or None."""
-
-    try_run: Entry  # declines if anyone is watching, or a gradient is needed
-    run: Entry  # for a caller who has seen to both
-
-
 @cache
-def entries() -> Entries:
-    def learn(task: Task, out: Any, inplace: bool, *tensors: Tensor) -> Plan | None:
-        return plan(task, tensors)
+def entry(*, is_guarded: bool = True) -> Entry:
+    """For tasks. A guarded one declines if anyone is watching, or if a gradient is needed."""
 
-    def learn_idle(task: Task, out: Any, inplace: bool, *tensors: Tensor) -> Plan | None:
-        return None if needs_gradient(tensors) else plan(task, tensors)
+    def learn(task: Task, out: Any, inplace: bool, *tensors: Tensor) -> Plan | None:
+        return None if is_guarded and needs_gradient(tensors) else plan(task, tensors)
 
     reader = memory.native().reader
-    return Entries(
-        make_entry(reader, learn_idle, depth=Depth.GRADIENT),
-        make_entry(reader._replace(is_unwatched=0), learn),
-    )
+    if is_guarded:
+        return make_entry(reader, learn, depth=Depth.GRADIENT, keeps=devices.are_probed)
+    return make_entry(reader._replace(is_unwatched=0), learn, keeps=devices.are_probed)
+
+
+def run(
+    what: Task | Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """For a caller who has seen to autograd, to whoever is watching, and to any outputs."""
+    written = entry(is_guarded=False)(what, tuple(outputs) or None, False, *inputs)
+    if written is None:
+        raise RuntimeError("a nonlin kernel was given a tensor with no memory, or of another shape")
+    return list(written)
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -58,7 +58,10 @@ def has_kernels(tensors: Sequence[Tensor]) -> bool:
 
 
 def may_run(tensors: Sequence[Tensor]) -> bool:
-    return has_kernels(tensors) and memory.native().is_unwatched()
+    """Whether `run` may be called now. torch.func would wrap the outputs."""
+    return (
+        has_kernels(tensors) and memory.native().is_unwatched() and not torch_private.in_functorch()
+    )
 
 
 def plan(task: Task, tensors: Sequence[Tensor]) -> Plan | None:
@@ -72,7 +75,9 @@ def plan(task: Task, tensors: Sequence[Tensor]) -> Plan | None:
     first = int(dtypes[0] is MASK)
     model = first if set(task.output_dtypes) <= {dtypes[first], MASK} else -1
     launch = backend.load(task.program(dtypes), task.scalars)
-    return Plan.of(launch, dtypes, task.output_dtypes, partial(_allocate, task, first), model)
+    return Plan.of(
+        launch, dtypes, task.output_dtypes, lambda *t: tuple(empty_outputs(task, t[first:])), model
+    )
 
 
 def empty_outputs(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -80,20 +85,4 @@ def empty_outputs(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     shape = shape_of(task.formula.name, tensors)
     full = [each for each in tensors if each.shape == shape]
     model = full[0] if full else tensors[0].new_empty(()).expand(shape)
-    return [
-        memory.empty_mask(model)
-        if dtype is MASK
-        else torch.empty_like(model, dtype=TO_TORCH[dtype])
-        for dtype in task.output_dtypes
-    ]
-
-
-def fresh(tensor: Tensor) -> Tensor:
-    """A tensor that was just allocated, made cheap to touch for the first time."""
-    if tensor.nbytes >= pages.WORTHWHILE and tensor.is_cpu:
-        pages.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
-
-
-def _allocate(task: Task, first: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(map(fresh, empty_outputs(task, tensors[first:])))
+    return [memory.empty_like(model, TO_TORCH[dtype]) for dtype in task.output_dtypes]

@@ -129,7 +129,7 @@ class TorchRules(Frontend):
             )
         direct = plans.may_run([*arrays, out])
         if direct and not tracked:
-            plans.entries().run(task, (out,), False, *arrays)
+            plans.run(task, arrays, [out])
             torch.autograd.graph.increment_version(out)
         elif direct and can_overwrite(out, arrays):
             autograd.record(autograd.recipe_for(task, arrays), out, *arrays)

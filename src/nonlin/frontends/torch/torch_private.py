@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,9 @@ dispatch_modes = _find("_C._len_torch_dispatch_stack", _SLOWER) or _yes
 in_function_mode = _find("_C._is_torch_function_mode_enabled", _SLOWER) or _yes
 is_jit_tracing = _find("_C._is_tracing", _SLOWER) or torch.jit.is_tracing  # type: ignore[attr-defined]
 in_functorch = _find("_C._are_functorch_transforms_active", _SLOWER) or _yes
+without_function_modes = (
+    _find("_C.DisableTorchFunction", "function modes see allocations") or nullcontext
+)
 _has_key = _find("_C._dispatch_tls_is_dispatch_key_included", _SLOWER)
 _key = _find("_C.DispatchKey.PreDispatch", _SLOWER)
 is_pre_dispatch = partial(_has_key, _key) if _has_key and _key else _yes
@@ -42,6 +46,7 @@ _fake = _find("_subclasses.FakeTensor", _REPLAYED)
 TRACED = _fake, _find("_subclasses.functional_tensor.FunctionalTensor", _REPLAYED)
 CAN_TRANSFORM = all((_levels, _functionalize, is_legacy_batch, forward_mode, *TRACED))
 
+_find("_C._FunctionBase.apply", _SLOWER)
 exchange_table = _find("Tensor.__dlpack_c_exchange_api__", _SLOWER)
 empty_quantized = _find("_empty_affine_quantized", "quantized tensors take an extra pass")
 _base = _find("Tensor._base", "training in place makes a copy")
@@ -72,6 +77,11 @@ def in_forward_mode() -> bool:
 
 def is_functionalizing() -> bool:
     return in_functorch() and any(level.key() == _functionalize for level in _levels() or ())
+
+
+def bare_apply(function: Any) -> Any:
+    """`function.apply`, without its search for torch.func's transforms."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def base_of(tensor: torch.Tensor) -> Any:

@@ -63,6 +63,7 @@ def _torch(torch: Any) -> Iterator[Route]:
         is_obstacle = isinstance(verdict, str)
         return f"{_REPLAYED}: {verdict}" if is_obstacle else f"{language} kernels; the probe passed"
 
+    nonlin.relu(torch.zeros(1, device="cpu"))  # which looks up what a call leans on
     owner = "PyTorch" if devices.parallel_for else "nonlin"
     yield "cpu", f"CPU kernels on {torch.get_num_threads()} of {owner}'s threads"
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
