@@ -71,7 +71,7 @@ def test_a_compiled_language_model_runs_our_activation(kind, fused):
     stock, inputs, arguments = language_model(kind), tokens(), []
     compiled = torch.compile(patched_copy(stock, recompute=True), backend=backend)
     assert_matches(step(compiled, inputs), step(stock, inputs), 1e-4)
-    assert nonlin.activations[fused]._definition.token in arguments
+    assert any(str(each).startswith(f"{nonlin.activations[fused].__name__} ") for each in arguments)
 
 
 def test_graph_breaks_and_compiled_parts():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +43,13 @@ def library_of(value: object) -> str | None:
         return None
     if isinstance(value, np.ndarray):
         return "numpy" if value.ndim else None
-    # Its own class comes first, as Dynamo cannot always list the others.
-    return _owner(type(value)) or next(filter(None, map(_owner, type(value).__mro__)), None)
+    if "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
+        return "torch"  # Dynamo cannot tell a parameter's classes
+    for kind in type(value).__mro__:
+        library = _LIBRARIES.get(kind.__module__.partition(".")[0])
+        if library:
+            return library
+    return None
 
 
 def common_library(name: str, values: tuple[Any, ...]) -> str:
@@ -54,10 +60,6 @@ def common_library(name: str, values: tuple[Any, ...]) -> str:
             raise TypeError(f"{name}: got arrays of both {found} and {library}; convert one")
         found = found or library
     return found or "numpy"
-
-
-def _owner(kind: type) -> str | None:
-    return _LIBRARIES.get(kind.__module__.partition(".")[0])
 
 
 def _frontend(library: str) -> Frontend:
