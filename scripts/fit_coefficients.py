@@ -83,6 +83,38 @@ FITS = [
         ((0, 1),) * 2,
         (8, 16),
     ),
+    Fit(
+        "SINE",
+        "(sin(r) - r) / r^3 in z = r^2, |r| <= 1.59",
+        lambda z: (mp.sin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.sin(mp.sqrt(z)),
+        ((0, 1.59**2),) * 2,
+        (4, 8),
+    ),
+    Fit(
+        "SINE_SQUARED",
+        "(sin(r)^2 - r^2) / r^4 in z = r^2, |r| <= 0.8",
+        lambda z: (mp.sin(mp.sqrt(z)) ** 2 - z) / z**2,
+        lambda z: z**2 / mp.sin(mp.sqrt(z)) ** 2,
+        ((0, 0.64),) * 2,
+        (4, 7),
+    ),
+    Fit(
+        "ARCTANGENT",
+        "(atan(t) - t) / t^3 in z = t^2, |t| <= 1",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+        ((0, 1),) * 2,
+        (9, 20),
+    ),
+    Fit(
+        "ATANH_TAIL",
+        "2 (atanh(s) - s - s^3 / 3) / s^5 in z = s^2, |s| <= 0.1716",
+        lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1 - z / 3) / z**2,
+        lambda z: z**2 / 2,
+        ((0, 0.1716**2),) * 2,
+        (3, 8),
+    ),
 ]
 
 

@@ -9,11 +9,25 @@ import sys
 import textwrap
 from pathlib import Path
 
+import torch
+
 import nonlin
 
 TARGET = Path(__file__).parents[1] / "src/nonlin/definitions/__init__.pyi"
 
+MODULES_TARGET = TARGET.parents[1] / "nn.pyi"
+
+MODULES_HEAD = """# Written by scripts/write_stub.py.
+# ruff: noqa: RUF022
+from typing import Any
+
+import torch
+
+from nonlin.modules import ActivationModule as ActivationModule
+"""
+
 HEAD = """# Written by scripts/write_stub.py.
+# ruff: noqa: E501
 # mypy: disable-error-code="override"
 from collections.abc import Mapping
 from typing import Literal, TypeVar
@@ -30,6 +44,7 @@ def annotated(parameter: inspect.Parameter, first: bool, choices: dict[str, tupl
     kinds = {
         "inplace": "bool",
         "where": "object",
+        "dtype": "object",
         "dim": "int" if parameter.default == -1 else "int | None",
     }
     kind = "_Array" if first else kinds.get(parameter.name, "float | _Array")
@@ -64,6 +79,25 @@ def render() -> str:
     return f"{HEAD}{body}\n__all__ = {sorted(['activations', *nonlin.activations])}\n"
 
 
+def module_declaration(name: str) -> str:
+    module = getattr(nonlin.nn, name)
+    namesake = f", torch.nn.{name}" if hasattr(torch.nn, name) else ""
+    parts = ["self"]
+    for parameter in inspect.signature(module).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
+            parts.append("*")
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        parts.append(f"{parameter.name}: Any{default}")
+    start = f"    def __init__({', '.join(parts)}) -> None: ..."
+    return f"\nclass {name}(ActivationModule{namesake}):\n{'    ...' if namesake else start}\n"
+
+
+def render_modules() -> str:
+    body = "".join(map(module_declaration, nonlin.nn.__all__))
+    return f"{MODULES_HEAD}{body}\n__all__ = {nonlin.nn.__all__}\n"
+
+
 if __name__ == "__main__":
-    TARGET.write_text(render())
-    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", TARGET], check=True)
+    for path, text in ((TARGET, render()), (MODULES_TARGET, render_modules())):
+        path.write_text(text)
+        subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", path], check=True)

@@ -4,28 +4,28 @@ import mpmath
 import numpy as np
 import pytest
 import torch
-from support.arrays import all_values, every_dtype, every_variant, sample, to_numpy, to_torch
+from support.arrays import all_values, every_dtype, sample, to_numpy, to_torch
 
 import nonlin
 from nonlin import ops
-from nonlin.catalog import VARIANTS
+from nonlin.catalog import TRIALS, VARIANTS
 from nonlin.dtypes import FLOAT32, FLOATS
 from nonlin.tools.audit.errors import Check, distance_and_unit
 from nonlin.tools.audit.inputs import inputs_for, special_values
 from nonlin.tools.audit.measure import measure
-from nonlin.tools.audit.references import FACTORS, REFERENCES
+from nonlin.tools.audit.references import PRODUCTS, REFERENCES
 from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.audit.truth import Truth
 
-PIECEWISE_LINEAR = [name for name, each in REFERENCES.items() if each.bound == 1]
+PIECEWISE_LINEAR = [name for name, each in VARIANTS.items() if each.record.slope_bound == 1]
 
 
 def test_every_builtin_has_a_reference():
-    assert set(VARIANTS) == set(REFERENCES) | set(FACTORS)
+    assert set(VARIANTS) == set(REFERENCES) | set(PRODUCTS)
     assert {each.activation for each in VARIANTS.values()} == set(nonlin.activations.values())
 
 
-@every_variant
+@pytest.mark.parametrize("variant", [*VARIANTS.values(), *TRIALS], ids=lambda each: each.name)
 @every_dtype
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 def test_within_bound(variant, dtype, backward, device):

@@ -21,12 +21,11 @@ LAYERS = [
     ["ir"],
     ["approx", "backends"],
     ["ops"],
-    ["spellings"],
     ["frontends"],
     ["signatures"],
     ["core"],
     ["definitions"],
-    ["nn", "catalog", "reports"],
+    ["spellings", "nn", "catalog", "reports"],
     ["models"],
     ["tools"],
     ["__main__"],
@@ -149,6 +148,6 @@ def test_the_public_surface():
 
 def test_the_stub_that_editors_read_is_current():
     script = runpy.run_path(str(ROOT / "scripts/write_stub.py"))
-    assert ast.dump(ast.parse(script["render"]())) == ast.dump(
-        ast.parse(script["TARGET"].read_text())
-    )
+    for render, target in (("render", "TARGET"), ("render_modules", "MODULES_TARGET")):
+        written, stored = ast.parse(script[render]()), ast.parse(script[target].read_text())
+        assert ast.dump(written) == ast.dump(stored)

@@ -45,6 +45,7 @@ def test_audit_json_format_1(capsys):
         "wrong_special_values": [],
         "depends_on_position": False,
         "differences_from_cpu": None,
+        "notes": [],
         "passed": True,
     }
 
@@ -129,10 +130,11 @@ def test_the_peers_formulas_are_the_builtins():
     import jax
 
     x = np.linspace(-6, 6, 1000, dtype=np.float32)
-    for functions in (formulas.in_numpy(), formulas.in_jax(jax)):
-        for name, variant in catalog.VARIANTS.items():
+    for functions, library in ((formulas.in_numpy(), np), (formulas.in_jax(jax), jax.numpy)):
+        for variant in catalog.VARIANTS.values():
             arrays = [x, -x][: 1 if variant.is_halved else variant.arity]
-            np.testing.assert_allclose(functions[name](*arrays), variant(*arrays), atol=1e-5)
+            function = formulas.find(variant, functions, library)
+            np.testing.assert_allclose(function(*arrays), variant(*arrays), atol=1e-5)
 
 
 @pytest.mark.parametrize(

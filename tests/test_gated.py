@@ -8,12 +8,14 @@ from support.autograd import saved_tensors
 
 import nonlin
 from nonlin.catalog import VARIANTS
+from nonlin.definitions.shapes import Gated
 
 GATED = {name: each for name, each in VARIANTS.items() if each.arity == 2 and not each.is_halved}
+PACKED = {name: each for name, each in GATED.items() if isinstance(each.activation, Gated)}
 every_gated = pytest.mark.parametrize("variant", GATED.values(), ids=list(GATED))
 
 
-@every_gated
+@pytest.mark.parametrize("variant", PACKED.values(), ids=list(PACKED))
 @every_dtype
 @pytest.mark.parametrize("dim", [0, -1])
 def test_packed_is_the_two_halves(variant, dtype, dim, device):

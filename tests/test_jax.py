@@ -260,3 +260,10 @@ def test_a_sharded_array_stays_sharded():
         """,
         env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
     )
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_16_bit_parameters_gradient_is_summed_in_float32(wrap):
+    x, weight = jax.numpy.full((100_000, 2), -0.125, "bfloat16"), jax.numpy.ones(2, "bfloat16")
+    gradient = wrap(jax.grad(lambda each: nonlin.leaky_relu(x, each).sum()))(weight)
+    assert gradient.dtype == weight.dtype and gradient.tolist() == [-12480, -12480]  # -12500

@@ -293,3 +293,11 @@ def test_outside_a_transform_no_graph_is_kept():
     for _ in range(20):
         x = nonlin.silu(x + 1)
     assert mx.get_active_memory() - before < 5 * x.nbytes
+
+
+def test_millions_of_equal_terms_do_not_stall():
+    x, weight = mx.full((2_000_001, 2), -0.1), mx.ones(2)
+    by_autodiff = mx.grad(lambda each: nonlin.prelu(x, each).sum())(weight)
+    compiled = mx.compile(mx.grad(lambda each, x: nonlin.prelu(x, each).sum()))(weight, x)
+    for gradient in (by_autodiff, compiled, nonlin.prelu.backward(1.0, x, weight)[1]):
+        np.testing.assert_allclose(np.array(gradient), -200000.1, rtol=2.0**-22)

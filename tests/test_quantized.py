@@ -22,7 +22,9 @@ def every_code(dtype):
 @either_dtype
 def test_against_the_reference(variant, dtype, device):
     q, limits = every_code(dtype), np.iinfo(dtype)
-    values = true_values(REFERENCES[variant.name].value, (q - 100.0) * 0.0517, FLOAT32).nearest
+    values = true_values(
+        REFERENCES[variant.name].value, [(q - 100.0) * 0.0517], FLOAT32, variant.values
+    ).nearest
     expected = np.clip(np.rint(values / 0.0193) + 20, limits.min, limits.max).astype(dtype)
     options = {"out_scale": 0.0193, "out_zero_point": 20, **variant.parameters}
     for codes in (q, torch.from_numpy(q).to(device)):

@@ -141,7 +141,7 @@ def test_annotations_mark_parameters():
     assert shaped(x, 0.3, 2, how="hi").tolist() == [0, 2]
     assert (
         str(inspect.signature(shaped))
-        == "(x, cut, gain, *, how='lo', out=None, inplace=False, where=True)"
+        == "(x, cut, gain, *, how='lo', out=None, inplace=False, dtype=None, where=True)"
     )
 
 
@@ -186,15 +186,19 @@ def test_kernels_die_with_their_activation():
         (lambda x: ops.where(0 < x < 1, x, 0), "& | ~"),
         (lambda x: ops.where(x, x, 0), "a condition"),
         (lambda x: math.exp(x), r"nonlin\.ops"),
-        (lambda x: np.exp(x), r"nonlin\.ops\.exp"),
-        (lambda x: np.where(x > 0, x, 0), r"nonlin\.ops\.where"),
-        (lambda x: np.sin(x), "erfc"),
-        (lambda x: torch.exp(x), r"nonlin\.ops\.exp"),
-        (lambda x: torch.nn.functional.softplus(x), r"nonlin\.ops\.softplus"),
-        (lambda x: x.exp(), r"nonlin\.ops\.exp"),
+        (lambda x: np.sum(x), "NumPy's sum cannot be used.*tanh"),
+        (lambda x: np.add.reduce(x), "add.reduce"),
+        (lambda x: torch.softmax(x, 0), "PyTorch's softmax cannot be used.*tanh"),
+        (lambda x: torch.nn.functional.layer_norm(x, [3]), "layer_norm"),
+        (lambda x: x.max(0), "reduction"),
+        (lambda x: torch.min(x, -1), "reduction"),
+        (lambda x: x.astype(float), "only to float32"),
+        (lambda x: x.to(x > 0), "only to float32"),
+        (lambda x: x % 2, "operator % cannot"),
+        (lambda x: x * torch.ones(1, 1), "arrays enter one as arguments"),
+        (lambda x: x.mean(), "'mean' cannot be used.*clamp"),
+        (lambda x: ops.sine(x), "no 'sine'.*erfc"),
         (lambda x: x * np.ones(3), "arrays enter one as arguments"),
-        (lambda x: x**0.5, r"ops\.sqrt"),
-        (lambda x: 2**x, r"ops\.exp"),
         (lambda x: None, "must return one value"),
         (lambda x: (x, x), "must return one value"),
         (lambda x, out=1.0: x, "reserved"),

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nonlin import definitions, ops
+from nonlin import definitions, ops, spellings  # noqa: F401  (the last completes traced values)
 from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation, activation
 from nonlin.definitions import *  # noqa: F403  (the built-ins, and `activations`)
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from nonlin import nn as nn
     from nonlin.models import patch as patch
     from nonlin.models import unpatch as unpatch
+    from nonlin.tools.api import audit as audit
+    from nonlin.tools.api import bench as bench
 
 __version__ = "0.1.0"
 
@@ -29,9 +31,11 @@ __all__ += definitions.__all__
 
 
 def __getattr__(name: str) -> Any:
-    # These need PyTorch, which `import nonlin` must not load.
+    # These need PyTorch or the compiler, which `import nonlin` must not load.
     if name == "nn":
         return importlib.import_module("nonlin.nn")
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("nonlin.models"), name)
+    if name in ("audit", "bench"):
+        return getattr(importlib.import_module("nonlin.tools.api"), name)
     raise AttributeError(f"module 'nonlin' has no attribute {name!r}")

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from nonlin.core import Activation
 from nonlin.definitions import activations
+from nonlin.definitions.registry import RECORDS, Record
 from nonlin.definitions.shapes import Halved
 from nonlin.extras import require
 from nonlin.ir.formula import Formula
 
-# For parameters that have no default.
-_EXAMPLES = {"weight": 0.25, "threshold": 0.5, "value": -2.0}
+_IN_TORCH_ITSELF = ("sigmoid", "tanh")
 _OTHER_NAMES = {
     "swish": "silu",
     "gelunew": "gelu_tanh",
@@ -31,6 +32,18 @@ class Variant:
     activation: Activation = field(repr=False)
     choices: dict[str, Any] = field(repr=False)
     parameters: dict[str, Any] = field(repr=False)  # the choices among them
+
+    @property
+    def record(self) -> Record | None:
+        """None if it is a user's own."""
+        return RECORDS[self.activation.__name__] if self.activation._definition.is_builtin else None
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every parameter, the defaults too."""
+        definition = self.activation._definition
+        names = [each.name for each in definition.parameters]
+        return dict(zip(names, definition.defaults(**self.parameters), strict=True))
 
     @property
     def arity(self) -> int:
@@ -56,34 +69,39 @@ class Variant:
     def backward(self, dy: Any, *arrays: Any) -> Any:
         return self.activation.backward(dy, *arrays, **self.parameters)
 
+    def with_values(self, values: Mapping[str, float]) -> Variant:
+        """The same kernel with other parameters, which its name shows."""
+        shown = ", ".join(f"{name}={value:g}" for name, value in values.items())
+        name = f"{self.name}({shown})" if values else self.name
+        return Variant(name, self.activation, self.choices, {**self.parameters, **values})
+
+    def written_out(self, library: Any) -> Callable[..., Any] | None:
+        """The record's plain formula in that library's functions, if it has one."""
+        plain, values = self.record and self.record.plain, tuple(self.values.values())
+        return (lambda *arrays: plain(library, *arrays, *values)) if plain else None
+
     def in_torch(self) -> Callable[..., Any]:
-        """The same function as a PyTorch user would write it."""
+        """A built-in as a PyTorch user would write it."""
         torch = require("torch", extra="torch")
         functional, name, parameters = (
             torch.nn.functional,
             self.activation.__name__,
             self.parameters,
         )
-        written: dict[str, Callable[..., Any]] = {
-            "sigmoid": torch.sigmoid,
-            "tanh": torch.tanh,
-            "prelu": lambda x: functional.prelu(x, x.new_full((1,), parameters["weight"])),
-            "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-            "squared_relu": lambda x: torch.square(functional.relu(x)),
-            "swiglu": lambda gate, up: functional.silu(gate) * up,
-            "geglu": lambda gate, up: functional.gelu(gate, **parameters) * up,
-            "reglu": lambda gate, up: functional.relu(gate) * up,
-        }
-        if name in written:
-            return written[name]
-        function = getattr(functional, name)
-        return (lambda x: function(x, **parameters)) if parameters else function
+        if name == "prelu":
+            return lambda x: functional.prelu(x, x.new_full((1,), parameters["weight"]))
+        spelled = SimpleNamespace(**{**vars(functional), **vars(torch)})
+        function = self.written_out(spelled)
+        if function or not parameters:
+            return function or getattr(spelled if name in _IN_TORCH_ITSELF else functional, name)
+        return lambda x: getattr(functional, name)(x, **parameters)
 
 
 def _variants_of(activation: Activation) -> list[Variant]:
     parameters = activation._definition.parameters
+    examples = RECORDS[activation.__name__].examples
     literal = [each for each in parameters if each.choices]
-    required = {each.name: _EXAMPLES[each.name] for each in parameters if each.is_required}
+    required = {each.name: examples[each.name] for each in parameters if each.is_required}
     found = []
     for values in itertools.product(*(each.choices for each in literal)):
         pairs = zip(literal, values, strict=True)
@@ -94,6 +112,11 @@ def _variants_of(activation: Activation) -> list[Variant]:
 
 
 VARIANTS = {v.name: v for each in activations.values() for v in _variants_of(each)}
+TRIALS = [
+    variant.with_values(values)
+    for variant in VARIANTS.values()
+    for values in RECORDS[variant.activation.__name__].trials
+]
 UNARY = {name: variant for name, variant in VARIANTS.items() if variant.arity == 1}
 
 

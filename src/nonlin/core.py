@@ -9,7 +9,7 @@ from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nonlin import frontends, spellings  # noqa: F401  (it completes Value)
+from nonlin import frontends
 from nonlin.dtypes import parse_dtype
 from nonlin.extras import require
 from nonlin.ir.definition import Definition
@@ -25,14 +25,16 @@ class Activation:
     __name__: str
     __qualname__: str
 
-    def __init__(self, definition: Definition, *, positional_inplace: bool = False) -> None:
+    def __init__(
+        self, definition: Definition, *, first: str | None = None, positional_inplace: bool = False
+    ) -> None:
         self._definition = definition
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(definition.function, name))
         if callable(self):  # a subclass arranges the arrays, and then calls this
             self._elementwise = Activation(definition)
         else:
-            self.__class__ = specialise(type(self), definition, positional_inplace)
+            self.__class__ = specialise(type(self), definition, first, positional_inplace)
             definition.caller = self
         definition.activation = self
 
@@ -43,8 +45,8 @@ class Activation:
         ) -> Any:
             """Apply it to arrays; the result is of their kind, device, dtype and memory order."""
 
-        def _sort(self, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-            """(inputs, parameters), from arguments as the definition takes them."""
+        def _sort(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
+            """(inputs, parameters, any dtype option), from a forward call's arguments."""
 
     def __repr__(self) -> str:
         return f"<activation {self.__name__}{inspect.signature(self)}>"
@@ -87,8 +89,10 @@ class Activation:
         With several inputs, parameters given as arrays included, it is a tuple with one gradient
         for each, summed back to its shape.
         """
-        inputs, parameters = self._sort(*args, **kwargs)
-        return frontends.dispatch("backward", self._definition, (dy, *inputs), parameters)
+        inputs, parameters, options = self._sort(*args, **kwargs)
+        return frontends.dispatch(
+            "backward", self._definition, (dy, *inputs), parameters, **options
+        )
 
     def quantized(
         self,
@@ -138,7 +142,11 @@ class Activation:
         return modules.ActivationModule(self, inplace=inplace, **parameters)
 
     def derivative(self, rule: Rule) -> Rule:
-        """Decorate a function of the same arguments that returns a partial per array input."""
+        """Decorate a function of the same arguments that returns its partial derivatives.
+
+        That is one for each array input, or a dict by name, which may cover parameters too. The
+        rest are derived.
+        """
         self._definition.set_derivative(rule)
         vars(self).pop("_rule", None)
         return rule
@@ -151,7 +159,7 @@ class Activation:
             if options:
                 raise TypeError(
                     f"{self.__name__}: a definition sees one element at a time, so out, inplace, "
-                    "where and packed inputs have no meaning inside it"
+                    "where, dtype and packed inputs have no meaning inside it"
                 )
             return definition.trace(inputs, parameters)
         record = frontends.recorder(values)
@@ -179,7 +187,7 @@ def activation(function: Callable[..., Any]) -> Activation:
     """Turn an elementwise formula into forward and backward kernels for every device.
 
     An argument with no default is an array input, and one with a default is a parameter. Write
-    the formula with arithmetic, comparisons and `nonlin.ops`:
+    the formula with arithmetic, comparisons, and `nonlin.ops` or your array library's functions:
 
         @nonlin.activation
         def star_relu(x, scale=0.8944, bias=-0.4472):

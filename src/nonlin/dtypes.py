@@ -14,6 +14,7 @@ class DType:
     name: str
     bits: int
     digits: int = 0
+    narrow: DType | None = None  # if set, this is that format with its arithmetic in float64
 
     def __repr__(self) -> str:
         return self.name
@@ -26,7 +27,16 @@ class DType:
     @property
     def compute(self) -> DType:
         """The type that arithmetic on this one is done in."""
-        return FLOAT64 if self is FLOAT64 else FLOAT32
+        return FLOAT64 if self is FLOAT64 or self.narrow else FLOAT32
+
+    @property
+    def stored(self) -> DType:
+        return self.narrow or self
+
+    def giving(self, result: DType) -> DType:
+        """The same values, with arithmetic that is wide enough for such a result."""
+        is_wider = result.compute.bits > self.compute.bits
+        return PRECISIONS[f"{self.name}_in_float64"] if is_wider else self
 
     @property
     def bias(self) -> int:
@@ -72,6 +82,10 @@ BYTE = DType("byte", 8)
 MASK = DType("mask", 1)
 
 FLOATS = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
+PRECISIONS = FLOATS | {
+    f"{each}_in_float64": DType(f"{each}_in_float64", each.bits, each.digits, each)
+    for each in (FLOAT16, BFLOAT16, FLOAT32)
+}
 
 _SPELLINGS = {
     **dict.fromkeys(("half", "fp16", "f16"), FLOAT16),
@@ -84,6 +98,7 @@ _SPELLINGS = {
 
 def parse_dtype(spelling: object) -> DType:
     """The float type meant by a usual name, or by any framework's dtype object."""
+    spelling = "float64" if spelling is float else spelling  # as NumPy and PyTorch read it
     name = str(getattr(spelling, "__name__", spelling)).rpartition(".")[2].lower()
     if name not in _SPELLINGS:
         raise ValueError(f"unknown dtype {spelling!r}; choose from {', '.join(FLOATS)}")

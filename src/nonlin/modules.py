@@ -1,11 +1,17 @@
-"""A PyTorch module around any activation."""
+"""PyTorch modules round activations: one for any, and a class for each built-in."""
 
 from __future__ import annotations
 
 import inspect
+import linecache
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_exporting
+from torch.jit import is_tracing  # type: ignore[attr-defined]
+
+_OPTIONS = ("out", "inplace", "where", "dtype")
+_WRITTEN_OUT = (nn.Softsign, nn.Tanhshrink)  # PyTorch has no operator for these
 
 
 class ActivationModule(nn.Module):
@@ -25,19 +31,120 @@ class ActivationModule(nn.Module):
                 raise TypeError(f"{activation.__name__} has no parameter {name!r}; it has {known}")
             if hasattr(self, name):
                 raise TypeError(f"a module cannot hold a parameter named {name!r}; rename it")
-            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                self.register_buffer(name, value)
-            else:
-                setattr(self, name, value)
+            _hold(self, name, value)
 
     def forward(self, input: Tensor, *others: Tensor) -> Any:
         parameters = {name: getattr(self, name) for name in self.parameter_names}
         return self.activation(input, *others, **parameters, inplace=self.inplace)
 
     def extra_repr(self) -> str:
-        parts = [self.activation.__name__]
-        for name in self.parameter_names:
-            value = getattr(self, name)
-            shown = f"<tensor {tuple(value.shape)}>" if isinstance(value, Tensor) else repr(value)
-            parts.append(f"{name}={shown}")
+        parts = [self.activation.__name__, *_shown(self, self.parameter_names)]
         return ", ".join(parts + ["inplace=True"] * self.inplace)
+
+
+def module_class(name: str, activation: Any, runs: Any, has_namesake: bool) -> type[nn.Module]:
+    """The module of a built-in, which calls `runs`. It subclasses its namesake, if there is one."""
+    base = getattr(nn, name) if has_namesake else nn.Module
+    declared = [p for p in inspect.signature(runs).parameters.values() if p.name not in _OPTIONS]
+    count = 1 if base is not nn.Module else len(runs._definition.inputs)
+    inputs, held = declared[:count], declared[count:]
+    is_packable = inputs[-1].default is None
+    passed = {each.name: f"self.{each.name}" for each in held}
+    if is_packable:
+        dim = held.pop().replace(default=-1, kind=inputs[0].kind)
+        held, passed["dim"] = [dim, *held], f"self.dim if {inputs[-1].name} is None else None"
+    inherited = [] if base is nn.Module else list(inspect.signature(base).parameters.values())
+    inherited = [each for each in inherited if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if any(each.name == "inplace" for each in inherited):
+        passed["inplace"] = "self.inplace"
+    # The parameters that we add. A namesake's instance that patch has moved here lacks them.
+    own = held if base is nn.Module else [each for each in held if each.kind is each.KEYWORD_ONLY]
+    defaults = {} if base is nn.Module else {each.name: each.default for each in own}
+
+    members: dict[str, Any] = {"__module__": "nonlin.nn", **defaults}
+    members["__doc__"] = f"`nonlin.{activation.__name__}` as a module." + (
+        " A parameter given as a `torch.nn.Parameter` is learned."
+        * any(isinstance(each.default, float) for each in own if not defaults)
+    )
+    members["forward"] = _forward(name, base, runs, inputs, passed, defaults)
+    if own:
+        members.update(_construction(base, inherited, own, defaults))
+    return type(name, (base,), members)
+
+
+def _forward(name: str, base: Any, runs: Any, inputs: Any, passed: Any, defaults: Any) -> Any:
+    """Written out as text, which is quicker, and gives Dynamo a code object for each class."""
+    names = [each.name for each in inputs] if len(inputs) > 1 else ["input"]
+    declared = [
+        f"{n}=None" if each.default is None else n for n, each in zip(names, inputs, strict=True)
+    ]
+    lines = [f"def forward(self, {', '.join(declared)}):"]
+    if base is not nn.Module and base not in _WRITTEN_OUT:
+        # Exporters get torch.nn's own operator, which their back ends know by name.
+        lines += ["    if (is_exporting() or is_tracing()) and suits(self, input, defaults):"]
+        lines += ["        return base.forward(self, input)"]
+    lines += [f"    return runs({', '.join([*names, *(f'{k}={v}' for k, v in passed.items())])})"]
+    scope = {"is_exporting": is_exporting, "is_tracing": is_tracing, "suits": _suits_namesake}
+    text, file = "\n".join([*lines, ""]), f"<nonlin.nn.{name}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # for inspect
+    exec(
+        compile(text, file, "exec"),
+        made := {**scope, "base": base, "runs": runs, "defaults": defaults},
+    )
+    forward: Any = made["forward"]
+    forward.__module__, forward.__qualname__ = "nonlin.nn", f"{name}.forward"
+    return forward
+
+
+def _construction(base: Any, inherited: Any, own: Any, defaults: Any) -> dict[str, Any]:
+    me = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    signature = inspect.Signature([me, *inherited, *own])
+    names = [each.name for each in own]
+
+    def __init__(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        base.__init__(self, *(bound.arguments[each.name] for each in inherited))
+        for name in names:
+            (setattr if defaults else _hold)(self, name, bound.arguments[name])
+
+    def extra_repr(self: nn.Module) -> str:
+        return "" if defaults and _is_usual(self, defaults) else ", ".join(_shown(self, names))
+
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    return {"__init__": __init__, "extra_repr": extra_repr}
+
+
+def _suits_namesake(module: nn.Module, x: Tensor, defaults: dict[str, Any]) -> bool:
+    if isinstance(module, nn.PReLU):
+        return module.weight.dtype == x.dtype
+    held = vars(module)
+    if any(
+        isinstance(each, Tensor)
+        for each in (*held.values(), *module.parameters(), *module.buffers())
+    ):
+        return False
+    has_no_gradient = held.get("inplace") and held.get("negative_slope", 0) < 0
+    return x.is_floating_point() and not has_no_gradient and _is_usual(module, defaults)
+
+
+def _is_usual(module: nn.Module, defaults: dict[str, Any]) -> bool:
+    given = [getattr(module, name) for name in defaults]
+    return not any(isinstance(each, Tensor) for each in given) and given == list(defaults.values())
+
+
+def _hold(module: nn.Module, name: str, value: Any) -> None:
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        module.register_buffer(name, value)
+    else:
+        setattr(module, name, value)
+
+
+def _shown(module: nn.Module, names: Any) -> list[str]:
+    values = {name: getattr(module, name) for name in names}
+    return [
+        f"{name}=<tensor {tuple(value.shape)}>"
+        if isinstance(value, Tensor)
+        else f"{name}={value!r}"
+        for name, value in values.items()
+    ]

@@ -1,26 +1,35 @@
-"""The operations that a definition under `@nonlin.activation` may use.
+"""The operations of a definition under `@nonlin.activation`, in nonlin's own spelling.
 
-Arithmetic, comparisons, `&`, `|`, `~` and integer powers work as operators.
+Arithmetic, powers, comparisons, `&`, `|`, `^` and `~` work as operators.
 """
 
-from nonlin.approx import exponential, gaussian, logarithm, logistic
-from nonlin.ir.value import Operand, Value, clamp, fma, maximum, minimum, sign, sqrt, where
+from typing import TYPE_CHECKING, NoReturn
+
+from nonlin.approx import circular, exponential, gaussian, logarithm, logistic, power
+from nonlin.ir.value import Operand, Value, clamp, floor, fma, maximum, minimum, sign, sqrt, where
 from nonlin.ir.value import absolute as abs
+from nonlin.ir.value import rint as round
 
 __all__ = [
     "abs",
+    "atan",
     "clamp",
+    "cos",
     "erf",
     "erfc",
     "exp",
     "expm1",
+    "floor",
     "fma",
     "log",
     "log1p",
     "maximum",
     "minimum",
+    "pow",
+    "round",
     "sigmoid",
     "sign",
+    "sin",
     "softplus",
     "sqrt",
     "tanh",
@@ -71,3 +80,29 @@ def erf(x: Operand) -> Value:
 def erfc(x: Operand) -> Value:
     """1 - erf(x), accurate for large x."""
     return gaussian.erfc(x)
+
+
+def sin(x: Operand) -> Value:
+    """The sine. Within 2.5 ULP, however large x is."""
+    return circular.sin(x)
+
+
+def cos(x: Operand) -> Value:
+    """The cosine. Within 2.5 ULP, however large x is."""
+    return circular.cos(x)
+
+
+def atan(x: Operand) -> Value:
+    """The arctangent. Within 2.5 ULP."""
+    return circular.atan(x)
+
+
+def pow(x: Operand, y: Operand) -> Value:
+    """x to the power y, with C's special cases. Within 4 ULP."""
+    return power.accurate(x, y)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> NoReturn:
+        raise AttributeError(f"nonlin.ops has no {name!r}; it has {', '.join(__all__)}")

@@ -9,12 +9,31 @@ import platform
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nonlin.backends.native.target import host
 
 JSON_FORMAT = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    """What a command found. It prints as the command's table, and `rows` are those of its JSON."""
+
+    _text: str
+    rows: list[dict[str, Any]]
+    passed: bool
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def show(outcome: Outcome) -> int:
+    """Print it, and give the exit status."""
+    print(outcome)
+    return int(not outcome.passed)
 
 
 def machine(device: str, packages: Sequence[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from nonlin.ir.definition import Definition
 
 # What a call takes beside the definition's arguments, with the defaults. A definition that has an
 # argument of one of these names keeps it, and goes without the option.
-OPTIONS = {"out": None, "inplace": False, "where": True}
+OPTIONS = {"out": None, "inplace": False, "dtype": None, "where": True}
 
 # Every name of ours starts with {me}, which no argument's name does.
 _METHODS = """
@@ -18,19 +18,21 @@ def make({me}defaults):
         return {me}._apply({inputs}, {parameters}, {options})
 
     def _sort({me}, {own}):
-        return {inputs}, {parameters}
+        return {inputs}, {parameters}, {{{dtype}}}
 
     return {{"__call__": __call__, "_sort": _sort}}
 """
 
 
-def specialise(base: type, definition: Definition, positional_inplace: bool) -> Any:
-    """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters)."""
+def specialise(
+    base: type, definition: Definition, first: str | None, positional_inplace: bool
+) -> Any:
+    """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters, options)."""
     own = list(definition.signature.parameters.values())
     inputs = [each.name for each in definition.inputs]
     parameters = [each.name for each in definition.parameters]
-    if definition.is_builtin:  # its formula says x, and its users say input
-        own[0], inputs[0] = own[0].replace(name="input"), "input"
+    if first:
+        own[0], inputs[0] = own[0].replace(name=first), first
     options = {
         name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
         for name, default in OPTIONS.items()
@@ -42,13 +44,15 @@ def specialise(base: type, definition: Definition, positional_inplace: bool) -> 
         positional = sum(each.kind is not each.KEYWORD_ONLY for each in own)
         call.insert(positional, options["inplace"].replace(kind=own[0].kind))
 
+    dtype = [options["dtype"]] if "dtype" in options else []
     me = "self"
     while any(each.name.startswith(me) for each in own):
         me += "_"
     source = _METHODS.format(
         me=me,
         call=_declare(call, me),
-        own=_declare(own, me),
+        own=_declare([*own, *dtype], me),
+        dtype='"dtype": dtype' * len(dtype),
         inputs=_tuple(inputs),
         parameters=_tuple(parameters),
         options=", ".join(f"{name}={name}" for name in options),

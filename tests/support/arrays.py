@@ -68,11 +68,15 @@ def assert_keeps_the_tails(variant, value_and_slope, rtol=3e-5):
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
     reference = REFERENCES[variant.name]
     for got, expression in zip(value_and_slope(x), reference[:2], strict=True):
-        right = true_values(expression, x.astype(np.float64), FLOAT32).nearest
+        right = true_values(expression, [x.astype(np.float64)], FLOAT32, variant.values).nearest
         # A framework may flush what is within a step or two of the subnormals.
         counted = abs(right) > 4 * FLOAT32.smallest_normal
         if variant.name == "gelu":
             counted &= abs(right) > 200 * FLOAT32.smallest_normal  # erfc itself is subnormal there
         if expression is reference.slope and reference.root:
             counted &= abs(x - reference.root) > 0.5
+        if expression is reference.value and reference.value_root:
+            counted &= abs(x - reference.value_root) > 0.5
+        if expression is reference.slope and variant.record.slope_bound is None:
+            counted &= abs(right) > 0.01  # it has a root in every period
         np.testing.assert_allclose(to_numpy(got)[counted], right[counted], rtol=rtol, atol=0)

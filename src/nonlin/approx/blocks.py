@@ -15,6 +15,7 @@ LN2 = Fraction("0.693147180559945309417232121458176568075500134")
 LOG2_E = 1 / LN2
 SQRT_2 = Fraction("1.414213562373095048801688724209698078569671875")
 SQRT_2PI = Fraction("2.506628274631000502415765284811045253006986741")
+PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 
 # A tail such as x exp(x) is still normal where exp(x) is not, so it is carried 2^32 too large.
 HEADROOM = 32
@@ -53,6 +54,25 @@ def at_most(x: Value, limit: float) -> Value:
 
 def at_least(x: Value, limit: float) -> Value:
     return where(x < limit, limit, x)
+
+
+def two_product(a: Value, b: Operand) -> tuple[Value, Value]:
+    product = a * b
+    return product, fma(a, b, -product)
+
+
+def rate_times(dtype: DType, factor: Value) -> tuple[Value, Value]:
+    """The rate that makes `exp2_parts` give exp(factor x), with no rounding of the product."""
+    high, low = split(dtype, LOG2_E)
+    product, rest = two_product(factor, high)
+    return product, fma(factor, low, rest)
+
+
+def rate_over(dtype: DType, divisor: Value) -> tuple[Value, Value]:
+    """The same for exp(x / divisor)."""
+    high, low = split(dtype, LOG2_E)
+    quotient = high / divisor
+    return quotient, (fma(-quotient, divisor, high) + low) / divisor
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -19,20 +19,25 @@ def log1p_near_zero(dtype: DType, f: Value) -> Value:
     return fma(s, fma(z, polynomial(z, ATANH[dtype]), -f), f)
 
 
-def _lower_log(dtype: DType, x: Value, correction: Operand = 0) -> Value:
+def exponent_and_fraction(dtype: DType, x: Value) -> tuple[Value, Value]:
+    """(k, m) with x = 2^k m and m in [1/sqrt(2), sqrt(2)), for a positive, finite x."""
+
     def pattern(value: float) -> int:
         return int.from_bytes(dtype.encode(value), sys.byteorder)
 
     fraction_bits = dtype.digits - 1
     subnormal = x < dtype.smallest_normal
     normal = where(subnormal, x * 2.0**64, x)
-    # normal = 2^k m, with m in [1/sqrt(2), sqrt(2)).
     start = pattern(dtype.round(math.sqrt(0.5)))
     moved = bits("iadd", bits("to_bits", normal), pattern(1) - start)
     m = bits("from_bits", bits("iadd", bits("iand", moved, (1 << fraction_bits) - 1), start))
     carrier = 2.0**fraction_bits
     biased = bits("from_bits", bits("ior", bits("shr", moved, fraction_bits), pattern(carrier)))
-    k = biased - where(subnormal, carrier + dtype.bias + 64, carrier + dtype.bias)
+    return biased - where(subnormal, carrier + dtype.bias + 64, carrier + dtype.bias), m
+
+
+def _lower_log(dtype: DType, x: Value, correction: Operand = 0) -> Value:
+    k, m = exponent_and_fraction(dtype, x)
     high, low = split(dtype, LN2)
     result = fma(k, high, log1p_near_zero(dtype, m - 1) + fma(k, low, correction))
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))

@@ -22,6 +22,10 @@ def raised_square(raised: Value) -> Value:
     return fma(raised, fma(raised, blocks.LOWER, 2), blocks.RAISE)
 
 
+def _square(x: Value) -> Value:
+    return x * x
+
+
 def root_of_decay(x: Value) -> Value:
     """exp(-|x| / 2), for plain formulas: it is normal wherever a product with its square is."""
     # Not with abs(x), which a framework would differentiate to 0 at 0.
@@ -38,7 +42,7 @@ def _bell(rate: int) -> Composite:
 
     def meaning(x: Value) -> Value:
         root = root_of_decay(rate * x)
-        return (rate * root / (1 + root * root)) ** 2
+        return _square(rate * root / (1 + root * root))
 
     bell: Composite = Composite(
         f"bell({rate})",
@@ -76,10 +80,10 @@ def _lower_softplus(dtype: DType, x: Value) -> Value:
 
 
 _sigmoid_slope = _bell(1)
-_tanh_slope = _bell(2)
+tanh_slope = _bell(2)
 
 sigmoid = Composite("sigmoid", partials=lambda x: [_sigmoid_slope(x)], lowering=_lower_sigmoid)
-tanh = Composite("tanh", partials=lambda x: [_tanh_slope(x)], lowering=_lower_tanh)
+tanh = Composite("tanh", partials=lambda x: [tanh_slope(x)], lowering=_lower_tanh)
 softplus = Composite(
     "softplus",
     # Not with abs(x), which a framework would differentiate to 0 at 0.
@@ -91,6 +95,6 @@ softplus = Composite(
 tanh_remainder = Composite(
     "tanh_remainder",
     meaning=_tanh_remainder,
-    partials=lambda x: [tanh(x) ** 2],
+    partials=lambda x: [_square(tanh(x))],
     lowering=_lower_tanh_remainder,
 )

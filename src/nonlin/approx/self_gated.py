@@ -62,7 +62,7 @@ class _SigmoidGate:
         x = clamp(x, -FAR, FAR)
         root, v = root_of_decay(x * self._rate(x)), 1 + x * self._rate(x, 3)
         e = root * root
-        return where(x > 0, 1 + e * v, (e + v) * root * root) / (1 + e) ** 2
+        return where(x > 0, 1 + e * v, (e + v) * root * root) / ((1 + e) * (1 + e))
 
     def lower_product(self, dtype: DType, x: Value) -> Value:
         s, q = self._exp_parts(dtype, x, -HEADROOM)
@@ -114,8 +114,8 @@ def _tanh_softplus_slope(x: Value) -> Value:
     x = clamp(x, -FAR, _SATURATED)
     root = exp(x * 0.5)
     e = root * root
-    w = ((e + 4) * e + (4 * x + 6)) * e + (4 * x + 4)
-    return where(x >= _SATURATED, 1, root * (w / (e * (e + 2) + 2) ** 2) * root)
+    w, d = ((e + 4) * e + (4 * x + 6)) * e + (4 * x + 4), e * (e + 2) + 2
+    return where(x >= _SATURATED, 1, root * (w / (d * d)) * root)
 
 
 def _lower_tanh_softplus_slope(dtype: DType, x: Value) -> Value:

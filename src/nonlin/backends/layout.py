@@ -49,12 +49,18 @@ def broadcast_shape(name: str, shapes: Sequence[Sequence[int]]) -> Ints:
     return tuple(result)
 
 
+def broadcast_axes(shape: Sequence[int], rank: int) -> Ints:
+    """The axes over which an array of this shape may be spread, among `rank` of them."""
+    padded = (1,) * (rank - len(shape)) + tuple(shape)
+    return tuple(axis for axis, extent in enumerate(padded) if extent == 1)
+
+
 def broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(full), strict=False)
     return len(shape) <= len(full) and all(own in (1, other) for own, other in pairs)
 
 
-def _broadcast_strides(view: View, shape: Ints) -> Ints:
+def broadcast_strides(view: View, shape: Ints) -> Ints:
     own = (s if extent != 1 else 0 for extent, s in zip(view.shape, view.strides, strict=True))
     return (0,) * (len(shape) - len(view.shape)) + tuple(own)
 
@@ -69,9 +75,9 @@ def check_destination(name: str, out: tuple[int, View], inputs: Sequence[tuple[i
             f"{name}: the destination overlaps itself (it may be broadcast or expanded); "
             "write to a copy"
         )
-    strides = _broadcast_strides(view, view.shape)
+    strides = broadcast_strides(view, view.shape)
     for other_address, other in inputs:
-        same = other.size == view.size and _broadcast_strides(other, view.shape) == strides
+        same = other.size == view.size and broadcast_strides(other, view.shape) == strides
         if not (same and other_address == address) and _share_memory(out, (other_address, other)):
             raise ValueError(
                 f"{name}: the destination partly overlaps an input; pass the very same array, "

@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from nonlin.definitions import gated, piecewise, smooth  # noqa: F401  (they fill BUILTINS)
+from nonlin.definitions import gated, periodic, piecewise, smooth  # noqa: F401  (they fill BUILTINS)
 from nonlin.definitions.registry import BUILTINS, seal
 
 seal()

@@ -1,4 +1,5 @@
 # Written by scripts/write_stub.py.
+# ruff: noqa: E501
 # mypy: disable-error-code="override"
 from collections.abc import Mapping
 from typing import Literal, TypeVar
@@ -17,11 +18,38 @@ class _Celu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x above 0, else alpha * (exp(x / alpha) - 1). Within 4 ULP."""
+        """x above 0, else alpha * (exp(x / alpha) - 1).
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 celu: _Celu
+
+class _ClampedSwiglu(Activation):
+    def __call__(
+        self,
+        gate: _Array,
+        up: float | _Array,
+        limit: float | _Array = 7.0,
+        alpha: float | _Array = 1.702,
+        offset: float | _Array = 1.0,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        dtype: object | None = None,
+        where: object = True,
+    ) -> _Array:
+        """g * sigmoid(alpha * g) * (u + offset), where g is gate up to limit, and u is up within it.
+
+        The gradient passes at the limit.
+
+        With default parameters it is within 14 ULP, and its gradient is within 18 ULP.
+        """
+
+clamped_swiglu: _ClampedSwiglu
 
 class _Elu(Activation):
     def __call__(
@@ -31,9 +59,13 @@ class _Elu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x above 0, else alpha * (exp(x) - 1). Within 4 ULP. The gradient at 0 is alpha."""
+        """x above 0, else alpha * (exp(x) - 1). The gradient at 0 is alpha.
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 elu: _Elu
 
@@ -47,9 +79,13 @@ class _Geglu(Activation):
         dim: int | None = None,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """gelu(gate) * up. Given one array, its first half along `dim` gates its second."""
+        """gelu(gate) * up. Given one array, its first half along `dim` gates its second.
+
+        It is within 14 ULP, and its gradient is within 18 ULP.
+        """
 
 geglu: _Geglu
 
@@ -61,11 +97,14 @@ class _Gelu(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x * Phi(x), where Phi is the normal distribution function. Within 6 ULP.
+        """x * Phi(x), where Phi is the normal distribution function.
 
         With approximate="tanh", x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))).
+
+        It is within 6 ULP, and its gradient is within 8 ULP.
         """
 
 gelu: _Gelu
@@ -78,9 +117,13 @@ class _Glu(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """The first half of x along `dim`, times the sigmoid of the second half."""
+        """The first half of x along `dim`, times the sigmoid of the second half.
+
+        It is within 7 ULP, and its gradient is within 18 ULP.
+        """
 
 glu: _Glu
 
@@ -92,9 +135,13 @@ class _Hardshrink(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """0 where |x| <= lambd, else x. Exact. The gradient is 0 at -lambd and lambd."""
+        """0 where |x| <= lambd, else x. The gradient is 0 at -lambd and lambd.
+
+        It is exact, and its gradient is within 1 ULP.
+        """
 
 hardshrink: _Hardshrink
 
@@ -107,12 +154,15 @@ class _Hardsigmoid(Activation):
         alpha: float | _Array = 0.16666666666666666,
         beta: float | _Array = 0.5,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """alpha * x + beta, clamped to [0, 1]. Within 1 ULP; in float32, PyTorch's bits.
+        """alpha * x + beta, clamped to [0, 1]. In float32, it has PyTorch's bits.
 
         The defaults are PyTorch's; alpha=0.2 gives the function of Keras 2 and ONNX. The gradient
         is 0 at both corners and at NaN.
+
+        With default parameters it is within 1 ULP, and its gradient is within 1 ULP.
         """
 
 hardsigmoid: _Hardsigmoid
@@ -124,9 +174,13 @@ class _Hardswish(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x * hardsigmoid(x). Within 4 ULP. The gradient is 0 at -3 and 1 at 3."""
+        """x * hardsigmoid(x). The gradient is 0 at -3 and 1 at 3.
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 hardswish: _Hardswish
 
@@ -139,9 +193,13 @@ class _Hardtanh(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x clamped to [min_val, max_val]. Exact. The gradient is 0 at both bounds."""
+        """x clamped to [min_val, max_val]. The gradient is 0 at both bounds.
+
+        It is exact, and its gradient is within 1 ULP.
+        """
 
 hardtanh: _Hardtanh
 
@@ -153,9 +211,13 @@ class _LeakyRelu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x above 0, else negative_slope * x. Within 1 ULP. The gradient at 0 is the slope."""
+        """x above 0, else negative_slope * x. The gradient at 0 is the slope.
+
+        With default parameters it is within 1 ULP, and its gradient is within 1 ULP.
+        """
 
 leaky_relu: _LeakyRelu
 
@@ -166,9 +228,13 @@ class _Logsigmoid(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """log(sigmoid(x)). Within 4 ULP."""
+        """log(sigmoid(x)).
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 logsigmoid: _Logsigmoid
 
@@ -179,9 +245,13 @@ class _Mish(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x * tanh(softplus(x)). Within 4 ULP."""
+        """x * tanh(softplus(x)).
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 mish: _Mish
 
@@ -193,9 +263,13 @@ class _Prelu(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """leaky_relu with a learned slope: one in all, or one for each channel along axis 1."""
+        """leaky_relu with a learned slope: one in all, or one for each channel along axis 1.
+
+        It is within 1 ULP, and its gradient is within 1 ULP.
+        """
 
 prelu: _Prelu
 
@@ -206,9 +280,13 @@ class _QuickGelu(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x * sigmoid(1.702 * x). Within 6 ULP."""
+        """x * sigmoid(1.702 * x).
+
+        It is within 6 ULP, and its gradient is within 8 ULP.
+        """
 
 quick_gelu: _QuickGelu
 
@@ -221,9 +299,13 @@ class _Reglu(Activation):
         dim: int | None = None,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """relu(gate) * up. Given one array, its first half along `dim` gates its second."""
+        """relu(gate) * up. Given one array, its first half along `dim` gates its second.
+
+        It is within 2 ULP, and its gradient is within 4 ULP.
+        """
 
 reglu: _Reglu
 
@@ -234,9 +316,13 @@ class _Relu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """max(x, 0). Exact. The gradient is 0 at 0."""
+        """max(x, 0). The gradient is 0 at 0.
+
+        It is exact, and its gradient is within 1 ULP.
+        """
 
 relu: _Relu
 
@@ -247,9 +333,13 @@ class _Relu6(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x clamped to [0, 6]. Exact. The gradient is 0 at 0 and at 6."""
+        """x clamped to [0, 6]. The gradient is 0 at 0 and at 6.
+
+        It is exact, and its gradient is within 1 ULP.
+        """
 
 relu6: _Relu6
 
@@ -260,9 +350,13 @@ class _Selu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """1.0507... * elu(x, 1.6732...). Within 4 ULP. The gradient at 0 is that from below."""
+        """1.0507... * elu(x, 1.6732...). The gradient at 0 is that from below.
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 selu: _Selu
 
@@ -273,9 +367,13 @@ class _Sigmoid(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """1 / (1 + exp(-x)). Within 2.5 ULP, with a gradient that is right in both tails."""
+        """1 / (1 + exp(-x)). The gradient is right in both tails.
+
+        It is within 2.5 ULP, and its gradient is within 8 ULP.
+        """
 
 sigmoid: _Sigmoid
 
@@ -286,11 +384,75 @@ class _Silu(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x * sigmoid(x), also called swish. Within 4 ULP."""
+        """x * sigmoid(x), also called swish.
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 silu: _Silu
+
+class _Snake(Activation):
+    def __call__(
+        self,
+        x: _Array,
+        alpha: float | _Array = 1.0,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        dtype: object | None = None,
+        where: object = True,
+    ) -> _Array:
+        """x + sin(alpha * x) ** 2 / alpha, and x where alpha is 0.
+
+        Unless alpha is a power of two, the angle alpha * x is rounded. That costs the value a few ULP,
+        and the gradient as many machine epsilons as the angle has radians. One that overflows is 0.
+
+        With default parameters it is within 4 ULP, and its gradient is within 4 machine epsilons.
+        """
+
+snake: _Snake
+
+class _SnakeBeta(Activation):
+    def __call__(
+        self,
+        x: _Array,
+        alpha: float | _Array = 1.0,
+        beta: float | _Array = 1.0,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        dtype: object | None = None,
+        where: object = True,
+    ) -> _Array:
+        """x + sin(alpha * x) ** 2 / beta.
+
+        With other parameters the two terms can cancel, and the angle alpha * x is rounded, as in snake.
+
+        With default parameters it is within 4 ULP, and its gradient is within 4 machine epsilons.
+        """
+
+snake_beta: _SnakeBeta
+
+class _Softcap(Activation):
+    def __call__(
+        self,
+        x: _Array,
+        cap: float | _Array = 30.0,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        dtype: object | None = None,
+        where: object = True,
+    ) -> _Array:
+        """cap * tanh(x / cap).
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
+
+softcap: _Softcap
 
 class _Softplus(Activation):
     def __call__(
@@ -301,9 +463,13 @@ class _Softplus(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """log(1 + exp(beta * x)) / beta, and exactly x where beta * x > threshold. Within 4 ULP."""
+        """log(1 + exp(beta * x)) / beta, and exactly x where beta * x > threshold.
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 softplus: _Softplus
 
@@ -315,9 +481,13 @@ class _Softshrink(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x moved lambd toward 0, stopping there. Within 1 ULP. The gradient is 0 at +-lambd."""
+        """x moved lambd toward 0, stopping there. The gradient is 0 at +-lambd.
+
+        With default parameters it is within 1 ULP, and its gradient is within 1 ULP.
+        """
 
 softshrink: _Softshrink
 
@@ -328,9 +498,13 @@ class _Softsign(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x / (1 + |x|). Within 4 ULP."""
+        """x / (1 + |x|).
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 softsign: _Softsign
 
@@ -341,9 +515,13 @@ class _SquaredRelu(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """relu(x) ** 2. Correctly rounded."""
+        """relu(x) ** 2.
+
+        It is correctly rounded, and its gradient is within 8 ULP.
+        """
 
 squared_relu: _SquaredRelu
 
@@ -356,9 +534,13 @@ class _Swiglu(Activation):
         dim: int | None = None,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """silu(gate) * up. Given one array, its first half along `dim` gates its second."""
+        """silu(gate) * up. Given one array, its first half along `dim` gates its second.
+
+        It is within 10 ULP, and its gradient is within 18 ULP.
+        """
 
 swiglu: _Swiglu
 
@@ -369,9 +551,13 @@ class _Tanh(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """The hyperbolic tangent. Within 4 ULP."""
+        """The hyperbolic tangent.
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 tanh: _Tanh
 
@@ -382,9 +568,13 @@ class _Tanhshrink(Activation):
         *,
         out: _Array | None = None,
         inplace: bool = False,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x - tanh(x). Within 4 ULP, near 0 too."""
+        """x - tanh(x). It is accurate near 0 too.
+
+        It is within 4 ULP, and its gradient is within 8 ULP.
+        """
 
 tanhshrink: _Tanhshrink
 
@@ -397,15 +587,43 @@ class _Threshold(Activation):
         inplace: bool = False,
         *,
         out: _Array | None = None,
+        dtype: object | None = None,
         where: object = True,
     ) -> _Array:
-        """x above the threshold, else value. Exact. The gradient is 0 at the threshold."""
+        """x above the threshold, else value. The gradient is 0 at the threshold.
+
+        It is exact, and its gradient is within 1 ULP.
+        """
 
 threshold: _Threshold
+
+class _Xielu(Activation):
+    def __call__(
+        self,
+        x: _Array,
+        alpha_p: float | _Array = 0.8,
+        alpha_n: float | _Array = 0.8,
+        beta: float | _Array = 0.5,
+        *,
+        out: _Array | None = None,
+        inplace: bool = False,
+        dtype: object | None = None,
+        where: object = True,
+    ) -> _Array:
+        """beta * x, plus alpha_p * x ** 2 above 0, and else alpha_n * (exp(x) - 1 - x).
+
+        Its terms cancel at a root, which the defaults put at -2.43. Within 0.5 of that, the bound is
+        absolute: 4 machine epsilons. Other parameters move the root, and widen that band.
+
+        With default parameters it is within 4 ULP, and its gradient is within 8 ULP.
+        """
+
+xielu: _Xielu
 
 __all__ = [
     "activations",
     "celu",
+    "clamped_swiglu",
     "elu",
     "geglu",
     "gelu",
@@ -425,6 +643,9 @@ __all__ = [
     "selu",
     "sigmoid",
     "silu",
+    "snake",
+    "snake_beta",
+    "softcap",
     "softplus",
     "softshrink",
     "softsign",
@@ -433,4 +654,5 @@ __all__ = [
     "tanh",
     "tanhshrink",
     "threshold",
+    "xielu",
 ]

@@ -12,15 +12,15 @@ from nonlin.ir.definition import Scalar, Threshold
 from nonlin.ir.value import Value
 
 
-@builtin(positional_inplace=True)
+@builtin("ReLU", 0, slope_bound=1, positional_inplace=True)
 def relu(x: Value) -> Value:
-    """max(x, 0). Exact. The gradient is 0 at 0."""
+    """max(x, 0). The gradient is 0 at 0."""
     return ops.where(x <= 0, 0, x)
 
 
-@builtin(positional_inplace=True)
+@builtin("ReLU6", 0, module_runs="hardtanh", slope_bound=1, positional_inplace=True)
 def relu6(x: Value) -> Value:
-    """x clamped to [0, 6]. Exact. The gradient is 0 at 0 and at 6."""
+    """x clamped to [0, 6]. The gradient is 0 at 0 and at 6."""
     return ops.clamp(x, 0, 6)
 
 
@@ -28,9 +28,9 @@ def _ordered_bounds(min_val: float, max_val: float) -> str | None:
     return f"min_val {min_val} is greater than max_val {max_val}" if min_val > max_val else None
 
 
-@builtin(positional_inplace=True, complaint=_ordered_bounds)
+@builtin("Hardtanh", 0, slope_bound=1, positional_inplace=True, complaint=_ordered_bounds)
 def hardtanh(x: Value, min_val: Threshold = -1.0, max_val: Threshold = 1.0) -> Value:
-    """x clamped to [min_val, max_val]. Exact. The gradient is 0 at both bounds."""
+    """x clamped to [min_val, max_val]. The gradient is 0 at both bounds."""
     return ops.where(x <= min_val, min_val, ops.where(x >= max_val, max_val, x))
 
 
@@ -40,43 +40,62 @@ def _leak(x: Value, slope: Value) -> Value:
     return ops.where(x > 0, x, ops.where(x == -math.inf, limit, ops.fma(x, slope, 0)))
 
 
-@builtin(positional_inplace=True)
+@builtin("LeakyReLU", 1, slope_bound=1, positional_inplace=True)
 def leaky_relu(x: Value, negative_slope: Scalar = 0.01) -> Value:
-    """x above 0, else negative_slope * x. Within 1 ULP. The gradient at 0 is the slope."""
+    """x above 0, else negative_slope * x. The gradient at 0 is the slope."""
     return _leak(x, negative_slope)
 
 
 @leaky_relu.derivative
-def _(x: Value, negative_slope: Value) -> Value:
-    return ops.where(x > 0, 1, negative_slope)
+def _(x: Value, negative_slope: Value) -> dict[str, Value]:
+    return {"x": ops.where(x > 0, 1, negative_slope), "negative_slope": ops.where(x > 0, 0, x)}
 
 
-@builtin(kind=PerChannel, autocast=dict.fromkeys(("cpu", "cuda", "mps", "xpu"), "lower"))
+@builtin(
+    "PReLU",
+    1,
+    examples={"weight": 0.25},
+    is_general=True,
+    slope_bound=1,
+    kind=PerChannel,
+    autocast=dict.fromkeys(("cpu", "cuda", "mps", "xpu"), "lower"),
+)
 def prelu(x: Value, weight: Scalar) -> Value:
     """leaky_relu with a learned slope: one in all, or one for each channel along axis 1."""
     return _leak(x, weight)
 
 
 @prelu.derivative
-def _(x: Value, weight: Value) -> Value:
-    return ops.where(x > 0, 1, weight)
+def _(x: Value, weight: Value) -> dict[str, Value]:
+    return {"x": ops.where(x > 0, 1, weight), "weight": ops.where(x > 0, 0, x)}
 
 
-@builtin(positional_inplace=True)
+@builtin(
+    "Threshold",
+    0,
+    examples={"threshold": 0.5, "value": -2.0},
+    slope_bound=1,
+    positional_inplace=True,
+)
 def threshold(x: Value, threshold: Threshold, value: Threshold) -> Value:
-    """x above the threshold, else value. Exact. The gradient is 0 at the threshold."""
+    """x above the threshold, else value. The gradient is 0 at the threshold."""
     return ops.where(x <= threshold, value, x)
 
 
-@builtin()
+@builtin("Hardshrink", 0, slope_bound=1)
 def hardshrink(x: Value, lambd: Threshold = 0.5) -> Value:
-    """0 where |x| <= lambd, else x. Exact. The gradient is 0 at -lambd and lambd."""
+    """0 where |x| <= lambd, else x. The gradient is 0 at -lambd and lambd."""
     return ops.where(abs(x) <= lambd, 0, x)
 
 
-@builtin(complaint=lambda lambd: f"lambd must not be negative: {lambd}" if lambd < 0 else None)
+@builtin(
+    "Softshrink",
+    1,
+    slope_bound=1,
+    complaint=lambda lambd: f"lambd must not be negative: {lambd}" if lambd < 0 else None,
+)
 def softshrink(x: Value, lambd: Threshold = 0.5) -> Value:
-    """x moved lambd toward 0, stopping there. Within 1 ULP. The gradient is 0 at +-lambd."""
+    """x moved lambd toward 0, stopping there. The gradient is 0 at +-lambd."""
     return ops.where(abs(x) <= lambd, 0, x - ops.where(x > 0, lambd, -lambd))
 
 
@@ -86,9 +105,16 @@ def _usable_line(alpha: float, beta: float) -> str | None:
     return None
 
 
-@builtin(positional_inplace=True, complaint=_usable_line, quantized_range=(1 / 256, 0))
+@builtin(
+    "Hardsigmoid",
+    1,
+    slope_bound=1,
+    positional_inplace=True,
+    complaint=_usable_line,
+    quantized_range=(1 / 256, 0),
+)
 def hardsigmoid(x: Value, *, alpha: Scalar = 1 / 6, beta: Scalar = 0.5) -> Value:
-    """alpha * x + beta, clamped to [0, 1]. Within 1 ULP; in float32, PyTorch's bits.
+    """alpha * x + beta, clamped to [0, 1]. In float32, it has PyTorch's bits.
 
     The defaults are PyTorch's; alpha=0.2 gives the function of Keras 2 and ONNX. The gradient
     is 0 at both corners and at NaN.
@@ -104,9 +130,9 @@ def _(x: Value, alpha: Value, beta: Value) -> Value:
     return ops.where((x > ops.minimum(foot, top)) & (x < ops.maximum(foot, top)), alpha, 0)
 
 
-@builtin(positional_inplace=True)
+@builtin("Hardswish", 4, positional_inplace=True)
 def hardswish(x: Value) -> Value:
-    """x * hardsigmoid(x). Within 4 ULP. The gradient is 0 at -3 and 1 at 3."""
+    """x * hardsigmoid(x). The gradient is 0 at -3 and 1 at 3."""
     return ops.where(x <= -3, 0, ops.where(x >= 3, x, x * (x + 3) / 6))
 
 
@@ -115,7 +141,7 @@ def _(x: Value) -> Value:
     return ops.where(x <= -3, 0, ops.where(x >= 3, 1, (x + 1.5) * (1 / 3)))
 
 
-@builtin()
+@builtin("SquaredReLU", 0.5, plain=lambda m, x: m.square(m.relu(x)))
 def squared_relu(x: Value) -> Value:
-    """relu(x) ** 2. Correctly rounded."""
+    """relu(x) ** 2."""
     return ops.where(x <= 0, 0, x * x)

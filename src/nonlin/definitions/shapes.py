@@ -22,9 +22,13 @@ class _Packable(Activation):
             return record(self, inputs, {"dim": dim, **choices, **given_options(options)})
         return self._apply(inputs, tuple(choices.values()), dim=dim, **options)
 
-    def _backward(self, dy: Any, gate: Any, up: Any, dim: int | None, *choices: Any) -> Any:
+    def _backward(
+        self, dy: Any, gate: Any, up: Any, dim: int | None, dtype: Any, *choices: Any
+    ) -> Any:
         inputs, dim = self._pack(gate, up, dim)
-        return frontends.dispatch("backward", self._definition, (dy, *inputs), choices, dim=dim)
+        return frontends.dispatch(
+            "backward", self._definition, (dy, *inputs), choices, dim=dim, dtype=dtype
+        )
 
     def _pack(self, gate: Any, up: Any, dim: int | None) -> tuple[tuple[Any, ...], int | None]:
         if up is None:
@@ -45,15 +49,20 @@ class Gated(_Packable):
         dim: int | None = None,
         out: Any = None,
         inplace: bool = False,
+        dtype: Any = None,
         where: Any = True,
     ) -> Any:
         if up is None or dim is not None or type(up) is int:
-            return self._unpack(gate, up, dim, {}, out=out, inplace=inplace, where=where)
-        return self._elementwise(gate, up, out=out, inplace=inplace, where=where)
+            return self._unpack(
+                gate, up, dim, {}, out=out, inplace=inplace, dtype=dtype, where=where
+            )
+        return self._elementwise(gate, up, out=out, inplace=inplace, dtype=dtype, where=where)
 
-    def backward(self, dy: Any, /, gate: Any, up: Any = None, *, dim: int | None = None) -> Any:
+    def backward(
+        self, dy: Any, /, gate: Any, up: Any = None, *, dim: int | None = None, dtype: Any = None
+    ) -> Any:
         """The gradients of gate and up, or the one gradient of a packed array."""
-        return self._backward(dy, gate, up, dim)
+        return self._backward(dy, gate, up, dim, dtype)
 
 
 class GatedWithChoice(_Packable):
@@ -66,12 +75,17 @@ class GatedWithChoice(_Packable):
         dim: int | None = None,
         out: Any = None,
         inplace: bool = False,
+        dtype: Any = None,
         where: Any = True,
     ) -> Any:
         if up is None or dim is not None or type(up) is int:
             choices = {"approximate": approximate}
-            return self._unpack(gate, up, dim, choices, out=out, inplace=inplace, where=where)
-        return self._elementwise(gate, up, approximate, out=out, inplace=inplace, where=where)
+            return self._unpack(
+                gate, up, dim, choices, out=out, inplace=inplace, dtype=dtype, where=where
+            )
+        return self._elementwise(
+            gate, up, approximate, out=out, inplace=inplace, dtype=dtype, where=where
+        )
 
     def backward(
         self,
@@ -82,9 +96,10 @@ class GatedWithChoice(_Packable):
         approximate: str = "none",
         *,
         dim: int | None = None,
+        dtype: Any = None,
     ) -> Any:
         """The gradients of gate and up, or the one gradient of a packed array."""
-        return self._backward(dy, gate, up, dim, approximate)
+        return self._backward(dy, gate, up, dim, dtype, approximate)
 
 
 class Halved(_Packable):
@@ -95,30 +110,44 @@ class Halved(_Packable):
         *,
         out: Any = None,
         inplace: bool = False,
+        dtype: Any = None,
         where: Any = True,
     ) -> Any:
-        return self._unpack(input, None, dim, {}, out=out, inplace=inplace, where=where)
+        return self._unpack(
+            input, None, dim, {}, out=out, inplace=inplace, dtype=dtype, where=where
+        )
 
-    def backward(self, dy: Any, /, input: Any, dim: int = -1) -> Any:
+    def backward(self, dy: Any, /, input: Any, dim: int = -1, *, dtype: Any = None) -> Any:
         """The gradient of the whole input."""
-        return self._backward(dy, input, None, dim)
+        return self._backward(dy, input, None, dim, dtype)
 
 
 class PerChannel(Activation):
     def __call__(  # type: ignore[override]
-        self, input: Any, weight: Any, *, out: Any = None, inplace: bool = False, where: Any = True
+        self,
+        input: Any,
+        weight: Any,
+        *,
+        out: Any = None,
+        inplace: bool = False,
+        dtype: Any = None,
+        where: Any = True,
     ) -> Any:
         record = frontends.recorder((input, weight))
         if record is not None:
-            options = given_options({"out": out, "inplace": inplace, "where": where})
+            options = given_options(
+                {"out": out, "inplace": inplace, "dtype": dtype, "where": where}
+            )
             return record(self, (input, weight), options)
         spread = self._along_channels(input, weight)
-        return self._elementwise(input, spread, out=out, inplace=inplace, where=where)
+        return self._elementwise(input, spread, out=out, inplace=inplace, dtype=dtype, where=where)
 
-    def backward(self, dy: Any, /, input: Any, weight: Any) -> Any:
+    def backward(self, dy: Any, /, input: Any, weight: Any, *, dtype: Any = None) -> Any:
         """The gradients of the input and, if it is an array, of the weight."""
         spread = self._along_channels(input, weight)
-        found = frontends.dispatch("backward", self._definition, (dy, input), (spread,))
+        found = frontends.dispatch(
+            "backward", self._definition, (dy, input), (spread,), dtype=dtype
+        )
         if type(found) is not tuple or spread is weight:
             return found
         return found[0], found[1].reshape(_shape(weight))

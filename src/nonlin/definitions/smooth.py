@@ -1,16 +1,16 @@
-"""Activations built on exp. Their gradients are within 8 ULP, tails included."""
+"""Activations built on exp. Their bounds include the tails."""
 
-import math
 from fractions import Fraction
 from typing import Literal
 
 from nonlin import ops
+from nonlin.approx import scaled
 from nonlin.approx.blocks import SQRT_2PI
 from nonlin.approx.exponential import decay, negative_expm1
 from nonlin.approx.gaussian import x_times_normal_cdf
 from nonlin.approx.logistic import tanh_remainder
 from nonlin.approx.self_gated import x_times_sigmoid, x_times_tanh_softplus
-from nonlin.definitions.registry import builtin
+from nonlin.definitions.registry import builtin, not_zero
 from nonlin.ir.definition import Scalar, Threshold
 from nonlin.ir.value import Value
 
@@ -23,72 +23,72 @@ _quick_gelu = x_times_sigmoid(Fraction("1.702"))
 _tanh_gelu = x_times_sigmoid(4 / SQRT_2PI, 4 / SQRT_2PI * Fraction("0.044715"))
 
 
-@builtin(quantized_range=(1 / 256, 0))
+@builtin("Sigmoid", 2.5, quantized_range=(1 / 256, 0))
 def sigmoid(x: Value) -> Value:
-    """1 / (1 + exp(-x)). Within 2.5 ULP, with a gradient that is right in both tails."""
+    """1 / (1 + exp(-x)). The gradient is right in both tails."""
     return ops.sigmoid(x)
 
 
-@builtin(quantized_range=(1 / 128, 128))
+@builtin("Tanh", 4, quantized_range=(1 / 128, 128))
 def tanh(x: Value) -> Value:
-    """The hyperbolic tangent. Within 4 ULP."""
+    """The hyperbolic tangent."""
     return ops.tanh(x)
 
 
-@builtin(positional_inplace=True)
+@builtin("SiLU", 4, positional_inplace=True)
 def silu(x: Value) -> Value:
-    """x * sigmoid(x), also called swish. Within 4 ULP."""
+    """x * sigmoid(x), also called swish."""
     return _silu(x)
 
 
-@builtin()
+@builtin("GELU", 6)
 def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
-    """x * Phi(x), where Phi is the normal distribution function. Within 6 ULP.
+    """x * Phi(x), where Phi is the normal distribution function.
 
     With approximate="tanh", x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))).
     """
     return _tanh_gelu(x) if approximate == "tanh" else x_times_normal_cdf(x)
 
 
-@builtin()
+@builtin("QuickGELU", 6, plain=lambda m, x: x * m.sigmoid(1.702 * x))
 def quick_gelu(x: Value) -> Value:
-    """x * sigmoid(1.702 * x). Within 6 ULP."""
+    """x * sigmoid(1.702 * x)."""
     return _quick_gelu(x)
 
 
-@builtin(positional_inplace=True)
+@builtin("Mish", 4, positional_inplace=True)
 def mish(x: Value) -> Value:
-    """x * tanh(softplus(x)). Within 4 ULP."""
+    """x * tanh(softplus(x))."""
     return x_times_tanh_softplus(x)
 
 
-def _divisor(label: str, value: float) -> str | None:
-    return f"{label} must be finite and not 0" if value == 0 or math.isinf(value) else None
-
-
 @builtin(
-    complaint=lambda beta, threshold: _divisor("beta", beta),
+    "Softplus",
+    4,
+    trials=[{"beta": 0.1}, {"beta": 3.0}, {"beta": 100.0}],
+    is_general=True,
+    complaint=lambda beta: not_zero("beta", beta),
     autocast=dict.fromkeys(("cuda", "mps", "xpu"), "float32"),
 )
 def softplus(x: Value, beta: Scalar = 1.0, threshold: Threshold = 20.0) -> Value:
-    """log(1 + exp(beta * x)) / beta, and exactly x where beta * x > threshold. Within 4 ULP."""
-    return ops.where(beta * x > threshold, x, ops.softplus(beta * x) * (1 / beta))
+    """log(1 + exp(beta * x)) / beta, and exactly x where beta * x > threshold."""
+    return ops.where(beta * x > threshold, x, scaled.softplus_of_product(x, beta, 1 / beta))
 
 
 @softplus.derivative
 def _(x: Value, beta: Value, threshold: Value) -> Value:
-    return ops.where(beta * x > threshold, 1, ops.sigmoid(beta * x))
+    return ops.where(beta * x > threshold, 1, scaled.sigmoid_of_product(x, beta))
 
 
-@builtin()
+@builtin("LogSigmoid", 4)
 def logsigmoid(x: Value) -> Value:
-    """log(sigmoid(x)). Within 4 ULP."""
+    """log(sigmoid(x))."""
     return -ops.softplus(-x)
 
 
-@builtin(positional_inplace=True)
+@builtin("ELU", 4, trials=[{"alpha": 0.3}], is_general=True, positional_inplace=True)
 def elu(x: Value, alpha: Scalar = 1.0) -> Value:
-    """x above 0, else alpha * (exp(x) - 1). Within 4 ULP. The gradient at 0 is alpha."""
+    """x above 0, else alpha * (exp(x) - 1). The gradient at 0 is alpha."""
     return ops.where(x > 0, x, ops.fma(alpha, negative_expm1(x), 0))  # +0 if alpha is 0
 
 
@@ -97,20 +97,27 @@ def _(x: Value, alpha: Value) -> Value:
     return ops.where(x > 0, 1, decay(alpha, x))
 
 
-@builtin(positional_inplace=True, complaint=lambda alpha: _divisor("alpha", alpha))
+@builtin(
+    "CELU",
+    4,
+    trials=[{"alpha": 0.1}, {"alpha": 3.0}],
+    is_general=True,
+    positional_inplace=True,
+    complaint=lambda alpha: not_zero("alpha", alpha),
+)
 def celu(x: Value, alpha: Scalar = 1.0) -> Value:
-    """x above 0, else alpha * (exp(x / alpha) - 1). Within 4 ULP."""
-    return ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x) / alpha))
+    """x above 0, else alpha * (exp(x / alpha) - 1)."""
+    return ops.where(x > 0, x, scaled.relaxed(ops.where(x > 0, 0, x), alpha))
 
 
 @celu.derivative
 def _(x: Value, alpha: Value) -> Value:
-    return ops.where(x > 0, 1, ops.exp(x / alpha))
+    return ops.where(x > 0, 1, scaled.exp_of_ratio(x, alpha))
 
 
-@builtin(positional_inplace=True)
+@builtin("SELU", 4, positional_inplace=True)
 def selu(x: Value) -> Value:
-    """1.0507... * elu(x, 1.6732...). Within 4 ULP. The gradient at 0 is that from below."""
+    """1.0507... * elu(x, 1.6732...). The gradient at 0 is that from below."""
     return ops.where(x > 0, _SELU_SCALE * x, _SELU_FLOOR * negative_expm1(x))
 
 
@@ -119,19 +126,53 @@ def _(x: Value) -> Value:
     return ops.where(x > 0, _SELU_SCALE, decay(_SELU_FLOOR, x))
 
 
-@builtin()
+@builtin("Softsign", 4)
 def softsign(x: Value) -> Value:
-    """x / (1 + |x|). Within 4 ULP."""
+    """x / (1 + |x|)."""
     held = ops.clamp(x, -(2.0**60), 2.0**60)  # inf / inf would be NaN
     return held / (1 + abs(held))
 
 
 @softsign.derivative
 def _(x: Value) -> Value:
-    return (1 / (1 + abs(x))) ** 2
+    inverse = 1 / (1 + abs(x))
+    return inverse * inverse
 
 
-@builtin()
+@builtin("Tanhshrink", 4)
 def tanhshrink(x: Value) -> Value:
-    """x - tanh(x). Within 4 ULP, near 0 too."""
+    """x - tanh(x). It is accurate near 0 too."""
     return tanh_remainder(x)
+
+
+@builtin(
+    "Softcap",
+    4,
+    first=None,
+    trials=[{"cap": 0.7}, {"cap": 50.0}],
+    is_general=True,
+    complaint=lambda cap: not_zero("cap", cap),
+    plain=lambda m, x, cap: cap * m.tanh(x / cap),
+)
+def softcap(x: Value, cap: Scalar = 30.0) -> Value:
+    """cap * tanh(x / cap)."""
+    return scaled.capped(x, cap)
+
+
+@builtin(
+    "XIELU",
+    4,
+    trials=[{"alpha_p": 2.5}],
+    first=None,
+    plain=lambda m, x, alpha_p, alpha_n, beta: (
+        beta * x + m.where(x > 0, alpha_p * x * x, alpha_n * (m.expm1(m.clip(x, None, 0)) - x))
+    ),
+)
+def xielu(x: Value, alpha_p: Scalar = 0.8, alpha_n: Scalar = 0.8, beta: Scalar = 0.5) -> Value:
+    """beta * x, plus alpha_p * x ** 2 above 0, and else alpha_n * (exp(x) - 1 - x).
+
+    Its terms cancel at a root, which the defaults put at -2.43. Within 0.5 of that, the bound is
+    absolute: 4 machine epsilons. Other parameters move the root, and widen that band.
+    """
+    rate = ops.where(alpha_p == 0, beta, ops.fma(alpha_p, x, beta))
+    return ops.where(x > 0, rate * x, scaled.exp_remainder(ops.where(x > 0, 0, x), alpha_n, beta))

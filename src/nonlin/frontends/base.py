@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.backends.layout import Ints, broadcast_shape
-from nonlin.dtypes import FLOAT32, DType
+from nonlin.backends.layout import Ints, broadcast_axes, broadcast_shape
+from nonlin.dtypes import FLOAT32, DType, parse_dtype
 from nonlin.frontends.quantized import make_table
 from nonlin.frontends.task import Task
 from nonlin.ir.definition import Definition
@@ -47,6 +47,18 @@ class Frontend(ABC):
     @abstractmethod
     def evaluate(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Any]:
         """New arrays of `shape` for the task's outputs, which the library can differentiate."""
+
+    def evaluate_summed(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Any]:
+        """The same for a task with `like`. This is for a library that does the summing itself."""
+        shapes = [tuple(arrays[index].shape) for index in task.like]
+        terms = self.evaluate(task.terms([each != shape for each in shapes]), arrays, shape)
+        return [
+            each if own == shape else self.cast(self.sum_to(each, own), dtype)
+            for each, own, dtype in zip(terms, shapes, task.output_dtypes, strict=True)
+        ]
+
+    def sum_to(self, terms: Any, shape: Ints) -> Any:
+        return terms.sum(broadcast_axes(shape, terms.ndim)).reshape(shape)
 
     @abstractmethod
     def cast(self, array: Any, dtype: DType) -> Any: ...
@@ -95,6 +107,7 @@ class Frontend(ABC):
         out: Any = None,
         inplace: bool = False,
         dim: int | None = None,
+        dtype: Any = None,
         where: Any = True,
     ) -> Any:
         """With `dim`, the one input holds the definition's two, as its halves along that axis."""
@@ -103,6 +116,7 @@ class Frontend(ABC):
             raise TypeError(f"{name}: where= is for NumPy arrays; use {self.library}'s own where")
         out = destination(name, inputs[0], out, inplace)
         task, arrays = self.prepare(definition, inputs, parameters)
+        task = self.giving(task, dtype)
         if dim is not None:
             axis = packed_axis(name, arrays[0], dim)
             if inplace:
@@ -113,7 +127,7 @@ class Frontend(ABC):
         shape = shape_of(name, arrays)
         if out is None:
             return self.evaluate(task, arrays, shape)[0]
-        self.require_destination(name, out, arrays, shape, task.dtype.name)
+        self.require_destination(name, out, arrays, shape, task.output_dtypes[0].name)
         self.evaluate_into(task, arrays, out, inplace=inplace)
         return out
 
@@ -124,6 +138,7 @@ class Frontend(ABC):
         parameters: Sequence[Any],
         *,
         dim: int | None = None,
+        dtype: Any = None,
     ) -> Any:
         """`given` is the incoming gradient, then the inputs."""
         name = definition.name
@@ -138,17 +153,15 @@ class Frontend(ABC):
                 f"{name}: the incoming gradient has shape {tuple(incoming.shape)}, "
                 f"but the result has {shape}"
             )
-        dtypes = [
-            task.gradient_dtype(self.dtype_of(each), is_broadcast=tuple(each.shape) != shape)
-            for each in arrays
-        ]
-        task = task.derive(task.formula.vjp(tuple(range(len(arrays)))), dtypes)
-        if dim is not None:
-            return self.packed_gradient(task, [*arrays, incoming], packed, dim)
-        gradients = tuple(
-            map(self._sum_to, self.evaluate(task, [*arrays, incoming], shape), arrays)
+        task = self.giving(task, dtype).gradient(
+            tuple(range(len(arrays))), [*map(self.dtype_of, arrays)]
         )
-        return gradients if len(gradients) > 1 else gradients[0]
+        if dim is not None:
+            task = task.derive(task.formula, task.output_dtypes)
+            return self.packed_gradient(task, [*arrays, incoming], packed, dim)
+        if not task.like:
+            return self.evaluate(task, [*arrays, incoming], shape)[0]
+        return tuple(self.evaluate_summed(task, [*arrays, incoming], shape))
 
     def quantized(
         self,
@@ -188,15 +201,19 @@ class Frontend(ABC):
             dtype = FLOAT32
         return Task(formula, scalars, dtype, (dtype,)), arrays
 
+    def giving(self, task: Task, dtype: Any) -> Task:
+        return task if dtype is None else task.giving(parse_dtype(dtype))
+
     def direct_task(self, definition: Definition, values: Sequence[Any]) -> Task | None:
-        """The task for a call's inputs and parameters, if it takes their arrays as they are."""
-        count = len(definition.inputs)
+        """The task for a call's inputs, parameters and any dtype, if its arrays do as they are."""
+        count, end = len(definition.inputs), len(definition.inputs) + len(definition.parameters)
+        values, dtype = values[:end], values[end] if len(values) > end else None
         if any(np.isscalar(each) or each is None for each in values[:count]):
             return None
         task, arrays = self.prepare(definition, values[:count], values[count:])
         given = [each for each in values if hasattr(each, "dtype") and not np.isscalar(each)]
         is_same = len(given) == len(arrays) and all(map(operator.is_, given, arrays))
-        return task if is_same else None
+        return self.giving(task, dtype) if is_same else None
 
     def require_destination(
         self, name: str, out: Any, arrays: Sequence[Any], shape: Ints, dtype: str
@@ -212,13 +229,6 @@ class Frontend(ABC):
                 f"{name}: the destination has dtype {dtype_name(out)}, but the result has {dtype}"
             )
         self.check_out(name, out, arrays)
-
-    def _sum_to(self, gradient: Any, array: Any) -> Any:
-        if tuple(gradient.shape) == tuple(array.shape):
-            return gradient
-        padded = (1,) * (gradient.ndim - array.ndim) + tuple(array.shape)
-        axes = tuple(axis for axis, extent in enumerate(padded) if extent == 1)
-        return self.cast(gradient.sum(axes).reshape(array.shape), self.dtype_of(array))
 
 
 def dtype_name(array: Any) -> str:

@@ -22,7 +22,7 @@ class Composite:
 
     meaning    the plain formula, for replay and for derivatives that `partials` leaves out.
                Without one, every framework has the function under `name`.
-    partials   stable derivatives: one per leading argument.
+    partials   stable derivatives: one per leading argument, or None for one that is derived.
     lowering   `(compute dtype, *arguments)` in primitives, accurate in the tails. Without one,
                the meaning is compiled.
 
@@ -36,7 +36,7 @@ class Composite:
         *,
         arity: int = 1,
         meaning: Callable[..., Operand] | None = None,
-        partials: Callable[..., Sequence[Operand]] | None = None,
+        partials: Callable[..., Sequence[Operand | None]] | None = None,
         lowering: Callable[..., Value] | None = None,
         overrides: bool = False,
     ) -> None:
@@ -60,11 +60,11 @@ class Composite:
             return as_real(self.meaning(*map(Value, self.symbols)))
 
     @cached_property
-    def slopes(self) -> list[Node]:
+    def slopes(self) -> list[Node | None]:
         """The partials, as graphs over `symbols`."""
         with size_limit():
             given = self.partials(*map(Value, self.symbols)) if self.partials else ()
-            return list(map(as_real, given))
+            return [None if each is None else as_real(each) for each in given]
 
     def bind(self, graph: Node, args: Sequence[Node]) -> Node:
         """A graph over `symbols`, moved onto other arguments."""
@@ -100,7 +100,9 @@ def trace_derivatives(outputs: Sequence[Node]) -> None:
         if not has_lowering(composite):
             with suppress(Exception):
                 met += [each for each in called_by([composite.body]) if each not in met]
-                met += [each for each in called_by(composite.slopes) if each not in met]
+                met += [
+                    each for each in called_by([*filter(None, composite.slopes)]) if each not in met
+                ]
 
 
 def has_lowering(composite: Composite) -> bool:

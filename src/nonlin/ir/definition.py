@@ -74,7 +74,7 @@ class Definition:
         self.is_builtin = False
         # Whether its derivative is final: it is built in, or part of another definition by now.
         self.is_sealed = False
-        # Given the scalar parameters by name, says what is wrong with them, if anything.
+        # Says what is wrong, if anything, with the parameters that it names, when they are numbers.
         self.complaint: Callable[..., str | None] | None = None
         # Device type -> "float32" or "lower", where mixed precision casts this function's input.
         self.autocast: Mapping[str, str] = {}
@@ -200,8 +200,11 @@ class Definition:
                 raise TypeError(f"{self.name}: {name} must be a real number or an array: {value!r}")
             else:
                 numeric[name] = value
-        if self.complaint and scalars.keys() == numeric.keys() and self.complaint(**scalars):
-            raise ValueError(f"{self.name}: {self.complaint(**scalars)}")
+        if self.complaint:
+            code = self.complaint.__code__
+            given = [scalars.get(name) for name in code.co_varnames[: code.co_argcount]]
+            if None not in given and (wrong := self.complaint(*given)):
+                raise ValueError(f"{self.name}: {wrong}")
         return self.choices_in(values), numeric
 
     def _choice(self, argument: Argument, value: Any) -> int:
@@ -258,12 +261,18 @@ class Definition:
             except TypeError as error:
                 # Other libraries refuse a traced value in words of their own.
                 if "nonlin.ops" not in "".join([str(error), *getattr(error, "__notes__", ())]):
-                    error.add_note(f"Inside {self.name}, use arithmetic and nonlin.ops only.")
+                    error.add_note(f"Inside {self.name}, this is a traced value: see nonlin.ops.")
                 raise
 
-        def partials(*values: Value) -> Sequence[Operand]:
-            demand = "have a derivative that returns one value per array input"
-            return self._results(rule(**by_name(values)), len(self.inputs), demand) if rule else ()
+        def partials(*values: Value) -> Sequence[Operand | None]:
+            returned = rule(**by_name(values)) if rule else {}
+            if not isinstance(returned, Mapping):
+                demand = "have a derivative that returns one value per array input, or a dict"
+                return self._results(returned, len(self.inputs), demand)
+            for name in returned.keys() - names:
+                raise TypeError(f"{self.name}: its derivative names {name!r}; choose from {names}")
+            self._results(list(returned.values()), len(returned), "have values for its partials")
+            return [returned.get(name) for name in names]
 
         overrides = rule is not None and not self.is_builtin
         return Composite(

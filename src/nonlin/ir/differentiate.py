@@ -54,7 +54,7 @@ def differentiate(outputs: Sequence[Node], variable: Node) -> list[Slope | None]
     partials: dict[tuple[Composite, int], Slope | None] = {}
 
     def step(current: Node, slopes: list[Slope | None]) -> Slope | None:
-        if current.kind is not Kind.REAL or not any(slopes):
+        if current.kind is not Kind.REAL or current.op in ("floor", "rint") or not any(slopes):
             return None
         if current.op == "select":
             return _choose(current.args[0], slopes[1], slopes[2])
@@ -108,8 +108,9 @@ def _choose(condition: Node, chosen: Slope | None, other: Slope | None) -> Slope
 
 def _partial(composite: Composite, index: int) -> Slope | None:
     """A composite's derivative in one argument, over its own symbols."""
-    if index < len(composite.slopes):
-        return _find_flat_pieces(composite.slopes[index])
+    given = composite.slopes[index] if index < len(composite.slopes) else None
+    if given is not None:
+        return _find_flat_pieces(given)
     return differentiate([composite.body], composite.symbols[index])[0]
 
 

@@ -61,10 +61,14 @@ class Formula:
         return self._once(Formula._masked, self, wanted)
 
     def program(
-        self, dtype: DType, input_dtypes: tuple[DType, ...], output_dtypes: tuple[DType, ...]
+        self,
+        dtype: DType,
+        input_dtypes: tuple[DType, ...],
+        output_dtypes: tuple[DType, ...],
+        sums: tuple[bool, ...] | None = None,
     ) -> Program:
-        """Lower for a call whose result is of `dtype`."""
-        return self._once(Formula._program, self, dtype, input_dtypes, output_dtypes)
+        """Lower for a call whose inputs are promoted to `dtype`."""
+        return self._once(Formula._program, self, dtype, input_dtypes, output_dtypes, sums)
 
     def constants(self, scalars: Sequence[float], dtype: DType) -> list[float]:
         """All that a replay needs of the parameters."""
@@ -147,12 +151,8 @@ class Formula:
             self._like("masked_backward", 2, substitute(gradients, renamed)),
         )
 
-    def _program(
-        self, dtype: DType, input_dtypes: tuple[DType, ...], output_dtypes: tuple[DType, ...]
-    ) -> Program:
-        return Program(
-            self.name, self.outputs, self.scalar_names, dtype, input_dtypes, output_dtypes
-        )
+    def _program(self, *kinds: Any) -> Program:
+        return Program(self.name, self.outputs, self.scalar_names, *kinds)
 
 
 def _dot(slopes: Sequence[Slope | None], incoming: Sequence[Node]) -> Node:

@@ -5,7 +5,7 @@ Leaves
     parameter       scalar `attr` of the call, in float64
     uniform         kernel argument `attr`: an expression of parameters, worked out on the host
     real, truth, integer    constants
-Reals       add sub mul div neg abs sqrt fma select
+Reals       add sub mul div neg abs sqrt fma floor rint select
 Booleans    lt le eq (false at NaN), and or not
 Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd iand ior
 Before lowering only
@@ -13,6 +13,8 @@ Before lowering only
     threshold       the argument, rounded to the dtype of the result
 After lowering only
     round           the argument, rounded to the dtype `attr`
+    rarely          (condition, usual, *operands): the Routine `attr` of the operands where the
+                    condition holds, and else the usual value. A back end branches round it
 """
 
 from __future__ import annotations
@@ -57,6 +59,13 @@ class Node:
         self.varying: bool = op in ("input", "flag") or any(arg.varying for arg in args)
 
 
+class Routine:
+    """Primitives over `symbols`, for a back end to place where it needs them."""
+
+    def __init__(self, name: str, symbols: Sequence[Node], result: Node) -> None:
+        self.name, self.symbols, self.result = name, tuple(symbols), result
+
+
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _lock = fork_safe_lock()
 _counted: ContextVar[set[Node] | None] = ContextVar("counted", default=None)
@@ -68,7 +77,11 @@ def node(op: str, *args: Node, attr: Any = None) -> Node:
     if simpler is not None:
         return simpler
     # Keys hold ids, not nodes: freeing a long chain must not nest one callback in the next.
-    key = (op, attr.hex() if op == "real" else id(attr) if op == "call" else attr, *map(id, args))
+    key = (
+        op,
+        attr.hex() if op == "real" else id(attr) if op in ("call", "rarely") else attr,
+        *map(id, args),
+    )
     with _lock:
         made = _interned.get(key)
         if made is None:

@@ -13,7 +13,10 @@ from nonlin.dtypes import DType
 from nonlin.ir.composite import inline, is_elementary
 from nonlin.ir.graph import Kind, Node, fold, ordered
 
-FUNCTIONS = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc")
+FUNCTIONS = (
+    *("abs", "sqrt", "floor", "rint", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"),
+    *("erfc", "sin", "cos", "atan", "pow"),
+)
 
 # What a library must supply: the FUNCTIONS, select, real and truth (which make a constant), and
 # round (to a DType and back). Python's operators do the rest.
@@ -41,6 +44,8 @@ _OPERATORS: Library = {
 
 _HOST: Library = {
     **{name: getattr(np, name) for name in FUNCTIONS if hasattr(np, name)},
+    "atan": np.arctan,
+    "pow": np.power,
     "real": np.float64,
     "truth": np.bool_,
     "select": lambda condition, chosen, other: chosen if condition else other,
@@ -57,7 +62,11 @@ def interpret(
 
     def step(current: Node, args: list[Any]) -> Any:
         if current.op == "threshold":
-            return library["round"](*args, dtype)
+            return library["round"](*args, dtype.stored)
+        if current.op == "rarely":
+            given = dict(zip(current.attr.symbols, args[2:], strict=True))
+            (rare,) = interpret([current.attr.result], library, given, dtype)
+            return library["select"](args[0], rare, args[1])
         name = current.attr.name if current.op == "call" else current.op
         return (library.get(name) or _OPERATORS[name])(*(args or [current.attr]))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nonlin.dtypes import MASK, DType
+from nonlin.dtypes import FLOAT64, MASK, DType
 from nonlin.ir.composite import has_lowering, inline
 from nonlin.ir.graph import ZERO, Kind, Node, fold, node, ordered, real, rebuild, truth
 from nonlin.ir.interpret import HostPart, reads_parameter
@@ -30,6 +30,7 @@ class Program:
         dtype: DType,
         input_dtypes: tuple[DType, ...],
         output_dtypes: tuple[DType, ...],
+        sums: tuple[bool, ...] | None = None,
     ) -> None:
         self.name = name
         self.scalar_names = scalar_names
@@ -37,6 +38,9 @@ class Program:
         self.compute = dtype.compute
         self.input_dtypes = input_dtypes
         self.output_dtypes = output_dtypes
+        # Unless this is None, each element takes many steps: see `backends/sums.py`. It says which
+        # outputs are the sum of their steps' results, and are only then rounded.
+        self.sums = sums
         # Back ends keep compiled code here, so that it lives as long as the activation does.
         self.compiled: dict[Any, Any] = {}
 
@@ -49,11 +53,10 @@ class Program:
         for index, each in enumerate(self.uniform_nodes):
             argument = node("uniform", attr=index)
             known[each] = _is_set(argument) if each.kind is Kind.BOOL else argument
-        lowered = [
-            each if stored is MASK else as_real(Value(each))
-            for each, stored in zip(fold(outputs, self._lower, known), output_dtypes, strict=True)
-        ]
-        self.results = fold(lowered, self._round_constant)
+        lowered = fold(outputs, self._lower, known)
+        self.results = fold(
+            [self._stored(each, index) for index, each in enumerate(lowered)], self._round_constant
+        )
         self.nodes = ordered(self.results)
 
     def uniforms(self, scalars: Sequence[float]) -> list[float]:
@@ -73,11 +76,21 @@ class Program:
                 text = f"({args[0]} {_INFIX[current.op]} {args[1]})"
             else:
                 name = current.attr.name if current.op == "call" else current.op
-                name = self.dtype.name if name == "threshold" else name
+                name = self.dtype.stored.name if name == "threshold" else name
                 text = f"{name}({', '.join(args)})" if args else repr(current.attr)
             return text if len(text) < 200 else "..."
 
         return fold(self.uniform_nodes, step)
+
+    def is_summed(self, output: int) -> bool:
+        return bool(self.sums and self.sums[output])
+
+    def _stored(self, result: Node, output: int) -> Node:
+        dtype = self.output_dtypes[output]
+        if dtype is MASK:
+            return result
+        result = as_real(Value(result))
+        return result if self.is_summed(output) else ready_to_narrow(result, self.compute, dtype)
 
     def _constants(self, part: HostPart) -> dict[Node, Node]:
         return part.as_constants({"real": real, "truth": truth}, part.evaluate((), self.dtype))
@@ -87,7 +100,9 @@ class Program:
             lowered: Value = current.attr.lowering(self.compute, *map(Value, args))
             return lowered.node
         if current.op == "threshold":
-            return args[0] if self.dtype is self.compute else node("round", *args, attr=self.dtype)
+            stored = self.dtype.stored
+            ready = ready_to_narrow(args[0], self.compute, stored)
+            return args[0] if stored is self.compute else node("round", ready, attr=stored)
         if current.op == "flag" and self.input_dtypes[current.attr] is not MASK:
             return _is_set(node("input", attr=current.attr))
         return rebuild(current, args)
@@ -96,6 +111,17 @@ class Program:
         if current.op == "real":
             return real(self.compute.round(current.attr))
         return rebuild(current, args)
+
+
+def ready_to_narrow(value: Node, compute: DType, stored: DType) -> Node:
+    """Back ends narrow a float64 through float32. Rounded to odd first, it still rounds once."""
+    if compute is not FLOAT64 or stored.bits != 16:
+        return value
+    bits, low = node("to_bits", value), node("integer", attr=(1 << 40) - 1)
+    sticky = node("iadd", node("iand", bits, low), low)
+    return node(
+        "from_bits", node("iand", node("ior", bits, sticky), node("integer", attr=-1 << 40))
+    )
 
 
 def _is_set(number: Node) -> Node:

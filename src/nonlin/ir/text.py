@@ -2,7 +2,7 @@
 
 The text is JSON. A node is `[op, attr, *places of its arguments]`. A composite with a lowering is
 `[name, digest]`, and is looked up in the library. Any other is written out, as
-`[name, arity, overrides, place of its body, places of its partials]`.
+`[name, arity, overrides, place of its body, places of its partials]`, with null for a derived one.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ def from_text(text: str) -> Formula:
         raise ValueError(f"{text!r} is not a formula; trace this graph again") from None
     nodes: list[Node] = []
 
-    def revive(name: str, arity: int, overrides: bool, body: int, partials: list[int]) -> Composite:
+    def revive(name: str, arity: int, overrides: bool, body: int, partials: list[Any]) -> Composite:
         return Composite(
             name,
             arity=arity,
             overrides=overrides,
             meaning=lambda *_: Value(nodes[body]),
-            partials=lambda *_: [Value(nodes[each]) for each in partials],
+            partials=lambda *_: [None if each is None else Value(nodes[each]) for each in partials],
         )
 
     composites = [_look_up(*each) if len(each) == 2 else revive(*each) for each in described]
@@ -79,7 +79,8 @@ class _Table:
 
     def _describe(self, each: Composite) -> list[Any]:
         body = self._add([each.body])[0] if each.meaning else None
-        row = [each.name, len(each.symbols), each.overrides, body, self._add(each.slopes)]
+        slopes = [slope and self._add([slope])[0] for slope in each.slopes]
+        row = [each.name, len(each.symbols), each.overrides, body, slopes]
         if each.lowering:
             symbols = list(map(Value, each.symbols))
             row += self._add([each.lowering(dtype, *symbols).node for dtype in (FLOAT32, FLOAT64)])
@@ -93,6 +94,8 @@ class _Table:
         return [self._places[each] for each in outputs]
 
     def _attr(self, each: Node) -> Any:
+        if each.op == "rarely":
+            return digest(_json(_Table([each.attr.result]).rows))
         if each.op != "call":
             return repr(each.attr) if each.op in ("real", "round") else each.attr
         if each.attr not in self._composites:

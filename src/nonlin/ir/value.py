@@ -3,36 +3,11 @@
 from __future__ import annotations
 
 import numbers
-import operator
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 from nonlin.ir.graph import ONE, Kind, Node, node, real, truth
 
 Operand: TypeAlias = "Value | float"
-
-_ARITHMETIC_UFUNCS = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-}
-_OPS = (
-    "where, abs, sign, minimum, maximum, clamp, fma, sqrt, exp, expm1, log, log1p, tanh, "
-    "sigmoid, softplus, erf, erfc"
-)
-
-
-def advice(name: str = "") -> str:
-    name = {"absolute": "abs", "clip": "clamp", "expit": "sigmoid"}.get(name, name)
-    if name in _OPS.split(", "):
-        return f"write nonlin.ops.{name}(...) instead"
-    return f"use arithmetic and the functions of nonlin.ops instead: {_OPS}"
 
 
 class Value:
@@ -79,21 +54,6 @@ class Value:
     def __abs__(self) -> Value:
         return apply("abs", self)
 
-    def __pow__(self, power: int) -> Value:
-        if not isinstance(power, numbers.Real) or power % 1 != 0:
-            raise TypeError(
-                "the power in x ** n must be a constant integer; for other powers write "
-                "nonlin.ops.sqrt(x) or nonlin.ops.exp(n * nonlin.ops.log(x)), or annotate the "
-                "argument n as Literal[2, 3]"
-            )
-        result = Value(ONE)
-        for bit in f"{abs(int(power)):b}":
-            result = result * result * self if bit == "1" else result * result
-        return 1 / result if power < 0 else result
-
-    def __rpow__(self, base: float) -> NoReturn:
-        raise TypeError("for b ** x write nonlin.ops.exp(x * nonlin.ops.log(b))")
-
     def __lt__(self, other: Operand) -> Value:
         return apply("lt", self, other)
 
@@ -121,6 +81,10 @@ class Value:
     def __invert__(self) -> Value:
         return Value(node("not", as_condition(self)))
 
+    def __xor__(self, other: Value | bool) -> Value:
+        return (self | other) & ~(self & other)
+
+    __rxor__ = __xor__
     __rand__ = __and__
     __ror__ = __or__
     __hash__ = None  # type: ignore[assignment]
@@ -133,23 +97,16 @@ class Value:
         )
 
     def __float__(self) -> NoReturn:
-        raise TypeError(f"the math module and float() cannot take a traced value; {advice()}")
+        raise TypeError(
+            "the math module and float() cannot take a traced value; use nonlin.ops, or the "
+            "function of that name in your array library"
+        )
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"a traced value is not an array; {advice()}")
+    if TYPE_CHECKING:  # `spellings` adds these, and what other libraries look for
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        # `np.float64(2) * x` arrives here, as does `np.exp(x)`.
-        if method == "__call__" and not kwargs and ufunc.__name__ in _ARITHMETIC_UFUNCS:
-            return _ARITHMETIC_UFUNCS[ufunc.__name__](*(Value(as_real(arg)) for arg in args))
-        raise TypeError(f"{ufunc.__name__} cannot take a traced value; {advice(ufunc.__name__)}")
+        def __pow__(self, power: Operand) -> Value: ...
 
-    def __array_function__(self, function: Any, *args: Any) -> NoReturn:
-        name = function.__name__
-        raise TypeError(f"numpy.{name} cannot take a traced value; {advice(name)}")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a traced value has no attribute {name!r}; {advice(name)}")
+        def __rpow__(self, base: Operand) -> Value: ...
 
 
 def as_real(operand: object) -> Node:
@@ -158,7 +115,9 @@ def as_real(operand: object) -> Node:
         if operand.node.kind is Kind.BOOL:
             return node("select", operand.node, ONE, real(0))
         return operand.node
-    if type(operand).__module__ == "numpy" and getattr(operand, "ndim", None) == 0:
+    # An array with no axes is a constant, unless it is a model's parameter.
+    is_learned = getattr(operand, "requires_grad", False) or type(operand).__name__ == "Parameter"
+    if getattr(operand, "ndim", None) == 0 and not is_learned:
         operand = operand.item()  # type: ignore[attr-defined]
     if isinstance(operand, numbers.Real):
         return real(float(operand))
@@ -215,6 +174,16 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
     return x if max is None else minimum(x, max)
 
 
+def floor(x: Operand) -> Value:
+    """The largest integer that is not above x. The gradient is 0."""
+    return apply("floor", x)
+
+
+def rint(x: Operand) -> Value:
+    """The nearest integer, and the even one at a tie. The gradient is 0."""
+    return apply("rint", x)
+
+
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c, rounded once."""
     return apply("fma", a, b, c)
@@ -223,3 +192,10 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 def sqrt(x: Operand) -> Value:
     """The square root, correctly rounded."""
     return apply("sqrt", x)
+
+
+def two_sum(a: Value, b: Operand) -> tuple[Value, Value]:
+    """a + b, and exactly what rounding took from it."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)

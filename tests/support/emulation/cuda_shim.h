@@ -26,6 +26,10 @@ inline double __ddiv_rn(double a, double b) { return a / b; }
 #define __fmaf_rn __builtin_fmaf
 #define __fma_rn __builtin_fma
 #define fabsf __builtin_fabsf
+#define floorf __builtin_floorf
+#define floor __builtin_floor
+#define rintf __builtin_rintf
+#define rint __builtin_rint
 #define fabs __builtin_fabs
 inline unsigned __float_as_uint(float a) { return host::bit_cast<unsigned>(a); }
 inline float __uint_as_float(unsigned a) { return host::bit_cast<float>(a); }

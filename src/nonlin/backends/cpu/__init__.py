@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 from nonlin.backends.cpu.lookup import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
-from nonlin.backends.cpu.runtime import runtime
+from nonlin.backends.cpu.runtime import runtime, sum_walk
 from nonlin.backends.cpu.runtime.job import pack_job
 from nonlin.backends.native.cpython import builtin
 from nonlin.backends.native.jit import Code, compiled_once, for_the_process
 from nonlin.backends.native.target import host
 from nonlin.backends.protocol import Launch
 from nonlin.backends.threads import get_num_threads
+from nonlin.dtypes import MASK
 from nonlin.ir.lower import Program
 
 
@@ -40,9 +41,14 @@ class Cpu:
 
 
 def job_of(program: Program) -> tuple[Code, bytes]:
-    code = compiled_once(program.compiled, Cpu, lambda: Code(Cpu.source(program), "loop"))
-    grain = 16 if len(program.nodes) < 20 else 8
-    return code, pack_job(code.addresses[0], grain, len(program.input_dtypes))
+    names = ["loop"] if program.sums is None else ["loop", "finish"]
+    code = compiled_once(program.compiled, Cpu, lambda: Code(Cpu.source(program), *names))
+    job = code.addresses[0], 16 if len(program.nodes) < 20 else 8, len(program.input_dtypes)
+    if program.sums is None:
+        return code, pack_job(*job)
+    marks = [*(each is MASK for each in program.input_dtypes), *program.sums]
+    marked = sum(mark << index for index, mark in enumerate(marks))
+    return code, pack_job(*job, (sum_walk(), code.addresses[1], marked))
 
 
 @for_the_process

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from nonlin.backends.cpu.loop import wrap_loop
+from nonlin.backends.cpu.loop import module_of, wrap_loop
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
 from nonlin.backends.native.target import Target
-from nonlin.dtypes import BYTE
 
 
 def emit_lookup(target: Target) -> str:
@@ -30,7 +29,7 @@ def emit_lookup(target: Target) -> str:
             f"  store {look_up(writer, pieces, codes)}, ptr {addresses[1]}, align 1"
         )
 
-    return wrap_loop(writer, [BYTE, BYTE], body)
+    return module_of(writer, wrap_loop(writer, "loop", [(0, 8), (1, 8)], body))
 
 
 def _by_permutes(writer: VectorWriter, pieces: list[Vector], codes: Vector) -> Vector:

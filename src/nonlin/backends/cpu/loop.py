@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from nonlin.backends.cpu.vectors import ELEMENTS, Vector, VectorWriter
 from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, MASK, DType
-from nonlin.ir.graph import Node
+from nonlin.ir import accumulate
+from nonlin.ir.graph import Node, Routine, fold
 from nonlin.ir.lower import Program
 
 STEP = 64  # a loop may touch elements up to the next multiple of this
+_LONGEST_BLOCK = 1000  # operations: the time that LLVM takes over a block is quadratic
 
 _BINARY = {
     "add": "fadd",
@@ -28,32 +31,43 @@ _BINARY = {
     "iand": "and",
     "ior": "or",
 }
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "floor": "floor", "rint": "rint"}
 
 
 def emit_loop(program: Program, target: Target) -> str:
-    """The LLVM module of a program."""
+    """The LLVM module of a program. A summed output's operand holds its running sums."""
     compute, real = program.compute, ELEMENTS[program.compute]
     narrow_inputs = set(program.input_dtypes) <= {BFLOAT16, MASK}
     writer = VectorWriter(target, _lanes(program, target), nans_fit_bfloat16=narrow_inputs)
-    values: dict[Node, Vector] = {}
+    first, values = len(program.input_dtypes), dict[Node, Vector]()
     for each in program.nodes:
         if each.op == "uniform":
             address = writer.scalar(f"getelementptr {real}, ptr %arguments, i64 {each.attr}")
             values[each] = writer.splat(real, writer.scalar(f"load {real}, ptr {address}, align 1"))
+        elif not each.varying and each.op != "rarely" and all(a in values for a in each.args):
+            values[each] = _operation(writer, compute, each, [values[a] for a in each.args])
 
     def body(addresses: list[str]) -> None:
-        for each in program.nodes:
+        for place, each in enumerate(program.nodes, 1):
+            if place % _LONGEST_BLOCK == 0:
+                writer.lines += [f"  br label %part{place}", f"part{place}:"]
             if each.op in ("input", "flag"):
                 dtype = program.input_dtypes[each.attr]
                 values[each] = writer.load(addresses[each.attr], dtype, compute)
             elif each not in values:
                 values[each] = _operation(writer, compute, each, [values[a] for a in each.args])
-        outputs = addresses[len(program.input_dtypes) :]
-        for address, result, dtype in zip(
-            outputs, program.results, program.output_dtypes, strict=True
+        for index, (result, dtype) in enumerate(
+            zip(program.results, program.output_dtypes, strict=True)
         ):
-            writer.store(address, values[result], dtype)
+            if not program.is_summed(index):
+                writer.store(addresses[first + index], values[result], dtype)
+                continue
+            places = _running_sum(writer, compute, addresses[first + index])
+            given = [*(writer.load(each, compute, compute) for each in places), values[result]]
+            for address, routine in zip(
+                places, (accumulate.NEXT_HIGH, accumulate.next_low(program)), strict=True
+            ):
+                writer.store(address, _inline(writer, compute, routine, given), compute)
 
     header = (
         f"; {ascii(program.name)[1:-1]} for {target.instruction_set}.\n"
@@ -62,48 +76,101 @@ def emit_loop(program: Program, target: Target) -> str:
         f"then outputs {list(program.output_dtypes)}\n"
         f"; arguments: {compute} values [{', '.join(program.describe_uniforms())}]\n"
     )
-    return header + wrap_loop(writer, [*program.input_dtypes, *program.output_dtypes], body)
+    widths = [each.bits for each in program.input_dtypes]
+    widths += [
+        2 * compute.bits if program.is_summed(i) else d.bits
+        for i, d in enumerate(program.output_dtypes)
+    ]
+    functions = [wrap_loop(writer, "loop", list(enumerate(widths)), body)]
+    if program.sums is not None:
+        functions.append(_finish(writer, program))
+    return header + module_of(writer, *functions)
+
+
+def _finish(writer: VectorWriter, program: Program) -> str:
+    """A function that overwrites the start of each buffer of running sums with their totals."""
+    compute, first = program.compute, len(program.input_dtypes)
+    summed = [
+        (first + i, dtype) for i, dtype in enumerate(program.output_dtypes) if program.is_summed(i)
+    ]
+
+    def body(addresses: list[str]) -> None:
+        for (_, dtype), source, to in zip(summed, addresses[::2], addresses[1::2], strict=True):
+            given = [
+                writer.load(each, compute, compute)
+                for each in _running_sum(writer, compute, source)
+            ]
+            writer.store(
+                to, _inline(writer, compute, accumulate.total(compute, dtype), given), dtype
+            )
+
+    widths = [(place, bits) for place, dtype in summed for bits in (2 * compute.bits, dtype.bits)]
+    return wrap_loop(writer, "finish", widths, body)
+
+
+def _running_sum(writer: VectorWriter, compute: DType, address: str) -> list[str]:
+    """The addresses of one step's high and low parts."""
+    return [
+        address,
+        writer.scalar(f"getelementptr i8, ptr {address}, i64 {writer.lanes * compute.size}"),
+    ]
 
 
 def wrap_loop(
-    writer: VectorWriter, dtypes: Sequence[DType], body: Callable[[list[str]], None]
+    writer: VectorWriter,
+    name: str,
+    widths: Sequence[tuple[int, int]],
+    body: Callable[[list[str]], None],
 ) -> str:
-    """The function `loop`: what `writer` holds so far, then `body` at each operand's address."""
+    """A function of what `writer` holds so far, and then `body` at each of some addresses.
+
+    `widths` has, for each of them, an operand and its bits per element.
+    """
     bases = []
-    for index in range(len(dtypes)):
+    for index, _ in widths:
         slot = writer.scalar(f"getelementptr ptr, ptr %operands, i64 {index}")
         bases.append(writer.scalar(f"load ptr, ptr {slot}"))
-    writer.lines += ["  br label %body", "body:", "  %step = phi i64 [0, %entry], [%next, %body]"]
+    writer.lines += ["  br label %body", "body:", "  %step = phi i64 [0, %entry], [%next, %latch]"]
     body(
         [
-            writer.scalar(
-                f"getelementptr [{writer.lanes * dtype.bits // 8} x i8], ptr {base}, i64 %step"
-            )
-            for base, dtype in zip(bases, dtypes, strict=True)
+            writer.scalar(f"getelementptr [{writer.lanes * bits // 8} x i8], ptr {base}, i64 %step")
+            for base, (_, bits) in zip(bases, widths, strict=True)
         ]
     )
+    lines, writer.lines = writer.lines, []
     return "\n".join(
         [
-            "define void @loop(i64 %count, ptr %operands, ptr %arguments) nounwind {",
+            f"define void @{name}(i64 %count, ptr %operands, ptr %arguments) nounwind {{",
             "entry:",
             f"  %padded = add i64 %count, {writer.lanes - 1}",
             f"  %steps = lshr i64 %padded, {writer.lanes.bit_length() - 1}",
-            *writer.lines,
+            *lines,
+            "  br label %latch",
+            "latch:",
             "  %next = add nuw i64 %step, 1",
             "  %more = icmp ne i64 %next, %steps",
             "  br i1 %more, label %body, label %done",
             "done:",
             "  ret void",
             "}",
-            *sorted(writer.declarations),
-            "",
         ]
     )
 
 
+def module_of(writer: VectorWriter, *functions: str) -> str:
+    return "\n".join([*functions, *sorted(writer.declarations), ""])
+
+
+def _inline(writer: VectorWriter, compute: DType, routine: Routine, args: list[Vector]) -> Vector:
+    known = dict(zip(routine.symbols, args, strict=True))
+    return fold([routine.result], partial(_operation, writer, compute), known)[0]
+
+
 def _lanes(program: Program, target: Target) -> int:
     # Several registers at a time hide latency; a long program has enough work without that.
-    registers = 4 if len(program.nodes) < 200 else 1
+    # What is alive across a rare branch is spilled, so one with such a branch takes fewer.
+    branches = any(each.op == "rarely" for each in program.nodes)
+    registers = 1 if len(program.nodes) >= 200 else 2 if branches else 4
     return max(8, registers * target.vector_bits // program.compute.bits)
 
 
@@ -125,6 +192,9 @@ def _operation(writer: VectorWriter, compute: DType, current: Node, args: list[V
             return writer.select(*args)
         case "to_bits" | "from_bits":
             return writer.cast("bitcast", args[0], integer if current.op == "to_bits" else real)
+        case "rarely":
+            rare = partial(_inline, writer, compute, current.attr, args[2:])
+            return writer.rarely(args[0], args[1], rare)
         case "round":
             return writer.widen(writer.narrow(args[0], current.attr), current.attr)
     raise NotImplementedError(f"the CPU back end has no {current.op}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 from nonlin.backends.native.target import Target
@@ -41,6 +42,29 @@ class VectorWriter:
         name = f"%v{len(self.lines)}"
         self.lines.append(f"  {name} = {instruction}")
         return name
+
+    def label(self) -> str:
+        return f"b{len(self.lines)}"
+
+    def rarely(self, condition: Vector, usual: Vector, rare: Callable[[], Vector]) -> Vector:
+        """A select whose chosen side is worked out only if some lane wants it."""
+        label = self.label()
+        self.lines += [f"  br label %{label}", f"{label}:"]
+        self.declarations.add(
+            f"declare i1 @llvm.vector.reduce.or.v{self.lanes}i1({condition.type})"
+        )
+        self.declarations.add('!0 = !{!"branch_weights", i32 1, i32 100000}')
+        wanted = self.scalar(f"call i1 @llvm.vector.reduce.or.v{self.lanes}i1({condition})")
+        self.lines += [
+            f"  br i1 {wanted}, label %{label}.rare, label %{label}.on, !prof !0",
+            f"{label}.rare:",
+        ]
+        mixed = self.select(condition, rare(), usual)
+        self.lines += [f"  br label %{label}.on", f"{label}.on:"]
+        return self.emit(
+            usual.element,
+            f"phi {usual.type} [{usual.name}, %{label}], [{mixed.name}, %{label}.rare]",
+        )
 
     def emit(self, element: str, instruction: str) -> Vector:
         return Vector(element, self.lanes, self.scalar(instruction))

@@ -26,6 +26,8 @@ class Cuda:
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         device, uniforms = self._device(), program.encoded_uniforms(scalars)
         if device not in program.compiled:
-            names = [signature.kernel_name(program, kernel) for kernel in signature.KERNELS]
+            names = [
+                signature.kernel_name(program, kernel) for kernel in signature.kernels(program)
+            ]
             program.compiled[device] = device.load(self.source(program), names)
         return make_launch(program, program.compiled[device], uniforms, device.door, self._stream)

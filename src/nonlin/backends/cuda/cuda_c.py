@@ -21,6 +21,8 @@ _FLOAT32 = {
     **_rounded("f"),
     "fma": "__fmaf_rn({}, {}, {})",
     "abs": "fabsf({})",
+    "floor": "floorf({})",
+    "rint": "rintf({})",
     "bits": "unsigned int",
     "to_bits": "__float_as_uint({})",
     "from_bits": "__uint_as_float({})",
@@ -29,6 +31,8 @@ _FLOAT64 = {
     **_rounded("d"),
     "fma": "__fma_rn({}, {}, {})",
     "abs": "fabs({})",
+    "floor": "floor({})",
+    "rint": "rint({})",
     "bits": "unsigned long long",
     "to_bits": "__double_as_longlong({})",
     "from_bits": "__longlong_as_double({})",
@@ -64,12 +68,12 @@ def _instructions(program: Program) -> list[str]:
 def _entry_points(program: Program) -> str:
     layout = f"{signature.namespace(program)}_layout"
     parts = [f"struct {layout} {{ long long words[{grid.layout_capacity(program)}]; }};"]
-    for kernel in signature.KERNELS:
+    for kernel in signature.kernels(program):
         parameters = [
             *(each.pointer("") for each in signature.operands(program)),
             "long long count",
             "long long first_thread",
-            *[f"const __grid_constant__ {layout} layout"] * (kernel == "strided"),
+            *[f"const __grid_constant__ {layout} layout"] * (kernel != "contiguous"),
             *scalar_parameters(program),
         ]
         name, listed = signature.kernel_name(program, kernel), ",\n    ".join(parameters)

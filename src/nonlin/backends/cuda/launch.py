@@ -35,7 +35,7 @@ class Door(NamedTuple):
 class _Own(IntEnum):
     """A launch's own words, after those of its `Door`."""
 
-    FUNCTIONS = len(Door._fields)  # one for each of the KERNELS
+    FUNCTIONS = len(Door._fields)  # for operands that are all dense, and for any
     PER_BLOCK = FUNCTIONS + 2  # the elements of a block, likewise
     MAX_BLOCKS = PER_BLOCK + 2
     CAPACITY = MAX_BLOCKS + 1  # of the layout, in words
@@ -51,8 +51,16 @@ def make_launch(
     door: Door,
     stream: Callable[[], int],
 ) -> Launch:
-    per_block = [grid.TILE * grid.elements_per_thread(program, each) for each in signature.KERNELS]
-    words = [*door, *functions, *per_block, MAX_BLOCKS, grid.layout_capacity(program)]
+    ends = signature.kernels(program)[0], signature.kernels(program)[-1]
+    per_block = [grid.TILE * grid.elements_per_thread(program, each) for each in ends]
+    words = [
+        *door,
+        functions[0],
+        functions[-1],
+        *per_block,
+        MAX_BLOCKS,
+        grid.layout_capacity(program),
+    ]
     words += [len(program.uniform_nodes), program.compute.size]
     own = struct.pack(f"{len(words)}Q", *words) + uniforms
     return builtin(_native(), (own, stream, partial(_fail, program)))

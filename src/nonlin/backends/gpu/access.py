@@ -83,7 +83,8 @@ $function Place locate(Index index, Words layout) {
 
 def access_helpers(program: Program, dialect: Dialect) -> list[str]:
     moves = []
-    for element in sorted({signature.STORAGE[each.dtype] for each in signature.arrays(program)}):
+    dtypes = [each.dtype for each in signature.operands(program) if not each.is_mask]
+    for element in sorted({signature.STORAGE[dtype] for dtype in dtypes}):
         wide, lanes = dialect.wide[element]
         moves.append(_MOVES.substitute(vars(dialect), T=element, Wide=wide, lanes=lanes))
     return [_GROUP, dialect.wide_support, *moves, _LOCATE.substitute(vars(dialect))]

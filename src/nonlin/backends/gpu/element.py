@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
+from functools import partial
 
 from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.signature import STORAGE, Buffer
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, MASK, DType
-from nonlin.ir.graph import Kind, Node
+from nonlin.ir.graph import Kind, Node, Routine, fold
 from nonlin.ir.lower import Program
 
 _LONG = 400  # nodes; copying more into 25 lanes takes a compiler many seconds
@@ -42,7 +43,7 @@ def bfloat16_by_integers(to_bits: str) -> str:
 
 def conversions(program: Program, dialect: Dialect) -> list[str]:
     """The functions between float and each 16-bit type that the program meets."""
-    met = {program.dtype, *program.input_dtypes, *program.output_dtypes}
+    met = {program.dtype.stored, *program.input_dtypes, *program.output_dtypes}
     shift = dialect.operations[FLOAT32]["from_bits"].format("static_cast<unsigned int>(bits) << 16")
     widen = {BFLOAT16: f"  return {shift};", **dialect.widen}
     return [
@@ -60,43 +61,73 @@ def scalar_parameters(program: Program) -> list[str]:
     return [f"{STORAGE[program.compute]} {name}" for name in signature.uniforms(program)]
 
 
-def element_function(program: Program, dialect: Dialect) -> str:
-    """Each statement rounds at most once, so there is nothing in it for a compiler to fuse."""
-    compute, spelled = program.compute, {**_EXACT, **dialect.operations[program.compute]}
-    types = {Kind.REAL: STORAGE[compute], Kind.BOOL: "bool", Kind.BITS: spelled["bits"]}
-    names: dict[Node, str] = {}
-    lines: list[str] = []
+def element_functions(program: Program, dialect: Dialect) -> list[str]:
+    """`element`, after the routines that it calls."""
+    compute, lines, names = program.compute, list[str](), dict[Node, str]()
     for each in program.nodes:
-        if each.op in ("real", "integer", "truth", "uniform", "flag"):
-            names[each] = _leaf(each, compute, spelled)
-            continue
-        args = [names[arg] for arg in each.args]
         if each.op == "input":
             value = _widened(f"in{each.attr}", program.input_dtypes[each.attr], compute)
-        elif each.op == "round":
-            value = _widened(_narrowed(args[0], compute, each.attr), each.attr, compute)
+            names[each] = _bind(lines, STORAGE[compute], value)
         else:
-            value = spelled[each.op].format(*args)
-        names[each] = f"v{len(lines)}"
-        lines.append(f"  const {types[each.kind]} {names[each]} = {value};")
+            names[each] = _operation(
+                lines, compute, dialect, each, [names[arg] for arg in each.args]
+            )
 
-    results = ", ".join(
-        _narrowed(names[result], compute, dtype)
-        for result, dtype in zip(program.results, program.output_dtypes, strict=True)
-    )
-    members = " ".join(f"{_declare(each)};" for each in signature.outputs(program))
+    # A term of a sum is not rounded.
+    outputs = [
+        each._replace(dtype=compute) if program.is_summed(index) else each
+        for index, each in enumerate(signature.outputs(program))
+    ]
+    pairs = zip(program.results, outputs, strict=True)
+    results = ", ".join(narrowed(names[result], compute, each.dtype) for result, each in pairs)
+    members = " ".join(f"{_declare(each)};" for each in outputs)
     parameters = ", ".join([*map(_declare, signature.inputs(program)), *scalar_parameters(program)])
     qualifiers = dialect.long_function if len(program.nodes) > _LONG else dialect.function
+    routines = dict.fromkeys(each.attr for each in program.nodes if each.op == "rarely")
+    return [
+        *(routine_function(each, compute, dialect, dialect.long_function) for each in routines),
+        f"struct Results {{ {members} }};",
+        "\n".join(
+            [
+                f"{qualifiers} Results element({parameters}) {{",
+                *lines,
+                f"  return {{{results}}};",
+                "}",
+            ]
+        ),
+    ]
+
+
+def routine_function(routine: Routine, compute: DType, dialect: Dialect, qualifiers: str) -> str:
+    real, lines = STORAGE[compute], list[str]()
+    known = {each: f"a{index}" for index, each in enumerate(routine.symbols)}
+    (result,) = fold([routine.result], partial(_operation, lines, compute, dialect), known)
+    parameters = ", ".join(f"{real} {name}" for name in known.values())
     return "\n".join(
-        [
-            f"struct Results {{ {members} }};",
-            "",
-            f"{qualifiers} Results element({parameters}) {{",
-            *lines,
-            f"  return {{{results}}};",
-            "}",
-        ]
+        [f"{qualifiers} {real} {routine.name}({parameters}) {{", *lines, f"  return {result};", "}"]
     )
+
+
+def _operation(
+    lines: list[str], compute: DType, dialect: Dialect, current: Node, args: list[str]
+) -> str:
+    """Each statement rounds at most once, so there is nothing in it for a compiler to fuse."""
+    spelled = {**_EXACT, **dialect.operations[compute]}
+    if not args:
+        return _leaf(current, compute, spelled)
+    if current.op == "round":
+        value = _widened(narrowed(args[0], compute, current.attr), current.attr, compute)
+    elif current.op == "rarely":
+        value = f"{args[0]} ? {current.attr.name}({', '.join(args[2:])}) : {args[1]}"
+    else:
+        value = spelled[current.op].format(*args)
+    types = {Kind.REAL: STORAGE[compute], Kind.BOOL: "bool", Kind.BITS: spelled["bits"]}
+    return _bind(lines, types[current.kind], value)
+
+
+def _bind(lines: list[str], kind: str, value: str) -> str:
+    lines.append(f"  const {kind} v{len(lines)} = {value};")
+    return f"v{len(lines) - 1}"
 
 
 def _declare(operand: Buffer) -> str:
@@ -127,7 +158,7 @@ def _widened(text: str, stored: DType, compute: DType) -> str:
     return _resized(f"from_{stored}({text})" if stored.bits == 16 else text, stored, compute)
 
 
-def _narrowed(text: str, compute: DType, stored: DType) -> str:
+def narrowed(text: str, compute: DType, stored: DType) -> str:
     if stored is MASK:
         return text
     text = _resized(text, compute, stored)

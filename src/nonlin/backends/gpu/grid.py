@@ -45,4 +45,4 @@ def too_deep(program: Program, depth: int) -> ValueError:
 
 
 def _narrowest(program: Program) -> int:
-    return min(each.dtype.size for each in signature.arrays(program))
+    return min(each.dtype.size for each in signature.operands(program) if not each.is_mask)

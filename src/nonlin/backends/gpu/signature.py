@@ -45,7 +45,12 @@ def operands(program: Program) -> list[Buffer]:
 
 def arrays(program: Program) -> list[Buffer]:
     """The operands that have strides."""
-    return [each for each in operands(program) if not each.is_mask]
+    return [each for each in operands(program) if not each.is_mask or program.sums is not None]
+
+
+def kernels(program: Program) -> tuple[str, ...]:
+    """The first is for operands that are all dense, and the last for any."""
+    return KERNELS if program.sums is None else ("summing",)
 
 
 def uniforms(program: Program) -> list[str]:
@@ -65,5 +70,5 @@ def kernel_name(program: Program, kernel: str) -> str:
 def call(program: Program, kernel: str, layout: str, scalars: list[str]) -> str:
     """The statement by which an entry point hands its `worker` and `count` to a kernel's body."""
     names = [each.name for each in operands(program)]
-    arguments = ["worker", *names, "count", *[layout] * (kernel == "strided"), *scalars]
+    arguments = ["worker", *names, "count", *[layout] * (kernel != "contiguous"), *scalars]
     return f"{namespace(program)}::{kernel}({', '.join(arguments)});"

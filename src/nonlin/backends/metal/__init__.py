@@ -38,7 +38,7 @@ class Metal:
             layout, count = _layout(loops), loops.elements
             if len(layout) > capacity:
                 raise grid.too_deep(program, len(loops.shape))
-            name, lists = signature.KERNELS[bool(layout)], list(filter(None, (layout, uniforms)))
+            name, lists = list(kernels)[-bool(layout)], list(filter(None, (layout, uniforms)))
             total = -(-count // per_tile[name]) * grid.TILE
             for first in range(0, total, MAX_THREADS):
                 threads = min(MAX_THREADS, total - first)
@@ -56,7 +56,7 @@ class Metal:
                     library = self._compile_shader(source)
                     kernels = {
                         each: getattr(library, signature.kernel_name(program, each))
-                        for each in signature.KERNELS
+                        for each in signature.kernels(program)
                     }
                 except (RuntimeError, SyntaxError) as error:
                     raise KernelError(f"Metal could not compile {program.name}: {error}") from error

@@ -18,6 +18,8 @@ _FLOAT32 = {
     "sqrt": "metal::precise::sqrt({})",
     "fma": "metal::fma({}, {}, {})",
     "abs": "metal::fabs({})",
+    "floor": "metal::floor({})",
+    "rint": "metal::rint({})",
     "bits": "unsigned int",
     "to_bits": "as_type<unsigned int>({})",
     "from_bits": "as_type<float>({})",
@@ -45,12 +47,12 @@ def _instructions(program: Program) -> list[str]:
 
 def _entry_points(program: Program) -> str:
     parts = []
-    for kernel in signature.KERNELS:
+    for kernel in signature.kernels(program):
         buffers = [
             *(each.pointer("device ") for each in signature.operands(program)),
             "constant long& count",
             "constant long& first_thread",
-            *["constant long* layout"] * (kernel == "strided"),
+            *["constant long* layout"] * (kernel != "contiguous"),
             *["constant float* scalars"] * bool(program.uniform_nodes),
         ]
         check_buffers(program, len(buffers))

@@ -14,6 +14,9 @@ from nonlin.backends.protocol import KernelError
 
 T = TypeVar("T")
 
+# Lines of IR. The good register allocator takes quadratic time, so longer code gets the quick one.
+_MOST_OPTIMIZED = 12_000
+
 # An engine must be closed before its context, an order that the garbage collector does not keep.
 # Nor may a collection wait for LLVM's lock. So dead code is queued, and freed by the next compile.
 _retired: list[tuple[llvm.ExecutionEngine, llvm.ContextRef]] = []
@@ -53,7 +56,10 @@ class Code:
                 "hardened runtime"
             ) from error
         # In the global context, a module's constants would stay for the life of the process.
-        machine, context = target.machine(), llvm.create_context()
+        machine, context = (
+            target.machine(optimizes=text.count("\n") < _MOST_OPTIMIZED),
+            llvm.create_context(),
+        )
         engine = llvm.create_mcjit_compiler(parse(text, machine, context), machine)
         # Code that is alive at exit is not dead: an exit handler may still call it.
         weakref.finalize(self, _retired.append, (engine, context)).atexit = False

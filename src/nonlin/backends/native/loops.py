@@ -6,6 +6,10 @@ operands   for each input and then each output: the fields of `OperandField`, wi
 
 Strides are in bytes. A mask has a size and strides of 0: its bits follow the loops. A back end may
 overwrite the words, and two more loops than there are always fit.
+
+In a summing launch (see `backends/sums.py`) the first loop is not one: its extent is the number of
+serial loops, which come next, and its strides say where each operand starts. The kept loops follow,
+and COUNT is theirs alone. A mask there has a size of 1, and strides in bits.
 """
 
 from __future__ import annotations
@@ -28,7 +32,8 @@ class LoopsField(IntEnum):
     DEPTH = 1  # the number of loops
     OPERANDS = 2
     ROOM = 3
-    SHAPE = 4
+    STEPS = 4  # 0, unless it is a summing launch
+    SHAPE = 5
 
 
 class OperandField(IntEnum):
@@ -59,6 +64,7 @@ def new_loops(f: Function, operands: Word, rank: Word) -> Word:
     room = rank + (1 + SPARE_LOOPS)
     loops = f.stack(room + LoopsField.SHAPE + (room + OperandField.STRIDES) * operands)
     loops[LoopsField.OPERANDS], loops[LoopsField.ROOM] = operands, room
+    loops[LoopsField.STEPS] = 0
     return loops
 
 
@@ -173,11 +179,12 @@ class Loops(NamedTuple):
     strides: tuple[Ints, ...]
     sizes: Ints
     addresses: Ints
+    steps: int = 0
 
     @classmethod
     def at(cls, address: int) -> Loops:
         words = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
-        _, depth, operands, room = words[: LoopsField.SHAPE]
+        _, depth, operands, room, steps = words[: LoopsField.SHAPE]
         first, width = LoopsField.SHAPE + room, OperandField.STRIDES + room
         starts = range(first, first + operands * width, width)
         records = [words[at : at + OperandField.STRIDES + depth] for at in starts]
@@ -186,11 +193,12 @@ class Loops(NamedTuple):
             tuple(tuple(each[OperandField.STRIDES :]) for each in records),
             tuple(each[OperandField.SIZE] for each in records),
             tuple(each[OperandField.ADDRESS] for each in records),
+            steps,
         )
 
     @property
     def elements(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape[1 + self.shape[0] :] if self.steps else self.shape)
 
     def is_dense(self, operand: int) -> bool:
         expected = self.sizes[operand]
@@ -198,12 +206,19 @@ class Loops(NamedTuple):
             if stride != expected:
                 return False
             expected *= extent
-        return True
+        return not self.steps
+
+    def address_slots(self) -> range:
+        """Where in `words` the addresses are."""
+        room = len(self.shape) + SPARE_LOOPS
+        first, width = LoopsField.SHAPE + room, OperandField.STRIDES + room
+        return range(first, first + len(self.sizes) * width, width)
 
     def words(self) -> Any:
         """A ctypes array that serves one launch."""
         depth, spare = len(self.shape), (0,) * SPARE_LOOPS
-        words = [self.elements, depth, len(self.sizes), depth + SPARE_LOOPS, *self.shape, *spare]
+        words = [self.elements, depth, len(self.sizes), depth + SPARE_LOOPS, self.steps]
+        words += [*self.shape, *spare]
         for index, (address, size) in enumerate(zip(self.addresses, self.sizes, strict=True)):
             words += [address, size, self.is_dense(index), *self.strides[index], *spare]
         return (ctypes.c_int64 * len(words))(*words)

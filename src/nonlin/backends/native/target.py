@@ -67,7 +67,7 @@ class Target(NamedTuple):
             return {512: "AVX-512", 256: "AVX2", 128: "SSE"}[self.vector_bits]
         return "NEON" if self.is_arm else "generic"
 
-    def machine(self) -> llvm.TargetMachine:
+    def machine(self, *, optimizes: bool = True) -> llvm.TargetMachine:
         features = [f"+{name}" for name in sorted(self.features)]
         if self.is_x86:
             # A virtual machine may hide features that the processor's name implies.
@@ -79,7 +79,7 @@ class Target(NamedTuple):
         return llvm.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu,
             features=",".join(features),
-            opt=2,
+            opt=2 if optimizes else 0,
             reloc="static" if self.is_x86 else "default",
             jit=True,
         )

@@ -25,8 +25,8 @@ from nonlin.ir.definition import Definition
 LEANINGS = Leanings("Python")
 
 _TP_CALL, _TP_CALL_WORD = 50, OBJECT_HEAD + 14
-# A binding's words: these four, the place of each positional parameter, then each place's default.
-_ORIGINAL, _POSITIONAL, _PASSED, _PLACES, _HEAD = range(5)
+# A binding's words: these five, the place of each positional parameter, then each place's default.
+_ORIGINAL, _POSITIONAL, _PASSED, _TAKEN, _PLACES, _HEAD = range(6)
 
 _entries: dict[type, Entry] = {}
 
@@ -47,14 +47,16 @@ def open_short_path(definition: Definition, entries: Mapping[type, Entry]) -> No
 
 
 def _binding(definition: Definition, original: int) -> tuple[Any, ...]:
-    """The places are an entry's arguments, then the options that must keep their defaults."""
+    """The places are an entry's arguments, its optional dtype, and options that must be unused."""
     parameters = inspect.signature(definition.caller).parameters
     own = [each.name for each in (*definition.inputs, *definition.parameters)]
     passed = ["", "out", "inplace", next(iter(parameters)), *own[1:]]
-    names = [*passed, *(name for name in parameters if name not in passed)]
+    taken = passed + ["dtype"] * ("dtype" not in passed)
+    names = [*taken, *(name for name in parameters if name not in taken)]
     defaults = [definition, *(parameters[name].default for name in names[1:])]
     positional = [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY]
-    words = [original, len(positional), len(passed), len(names), *map(names.index, positional)]
+    words = [original, len(positional), len(passed), len(taken), len(names)]
+    words += map(names.index, positional)
     words += [0 if each is inspect.Parameter.empty else id(each) for each in defaults]
     # For each keyword: its place, and the most positional arguments that it can follow.
     keywords = {
@@ -101,9 +103,11 @@ def _define_attempt(module: ir.Module) -> Function:
             py.give_if(given > py.data(known)[1], id(None))
             bound[py.data(known)[0]] = at[2]
     with f.count(0, words[_PLACES]) as place:
-        is_unusual = (place >= words[_PASSED]) & bound[place].differs(defaults[place])
+        is_unusual = (place >= words[_TAKEN]) & bound[place].differs(defaults[place])
         py.give_if(bound[place].equals(0) | is_unusual, id(None))
     entry = py.PyDict_GetItem(forever(_entries), py.type_of(bound[3]))
     py.give_if(entry.equals(0), id(None))
-    f.leave(py.PyObject_Vectorcall(entry, bound, words[_PASSED], 0))
+    last = words[_TAKEN] - 1
+    count = f.choose(bound[last].equals(defaults[last]), words[_PASSED], words[_TAKEN])
+    f.leave(py.PyObject_Vectorcall(entry, bound, count, 0))
     return f

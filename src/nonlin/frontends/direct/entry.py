@@ -38,6 +38,8 @@ Entry = Callable[..., Any]
 
 # What a value after the first may be, if not an array. These hash by value, and cannot change.
 NUMBERS = (float, int, str, bool, type(None), np.float64)
+# The types of more such values, like dtypes, which are looked for only after arrays.
+CONSTANTS: set[type] = {type}
 _LARGE = pages.WORTHWHILE // 8  # elements of any dtype; from here on, Python allocates
 
 
@@ -150,20 +152,24 @@ def _define_enter(module: ir.Module, find_plan: Function, serve: Function) -> No
     kinds, others, other_count = f.stack(total * 2 + 1).slot(1), f.stack(total), f.variable(0)
     with f.count(0, total) as index:
         value, kind = values[index], kinds.slot(index * 2)
-        is_number = py.has_type(value, *NUMBERS) & (index > 0)
-        kind[0], kind[1] = py.type_of(value), 0
-        with f.when(is_number & py.has_type(value, float)):
-            kind[1] = value[OBJECT_HEAD]
-        with f.when(is_number & py.has_type(value, float).equals(0)):
-            others[other_count] = value
-            other_count.set(other_count + 1)
+        is_number = f.variable(py.has_type(value, *NUMBERS) & (index > 0))
+        kind[1] = 0
         with f.when(is_number.equals(0)):
             view = views[count] = f.stack(settings[_VIEW_WORDS])
-            kind[0] = f.call(settings[_READ], value, view, settings[_DEPTH])
+            kind[0], arrays[count] = f.call(settings[_READ], value, view, settings[_DEPTH]), value
+            count.set(count + kind[0].differs(0))
             with f.when(kind[0].equals(0)):
-                _decline(py)
-            arrays[count] = value
-            count.set(count + 1)
+                f.leave_if(py.PyErr_Occurred())
+                is_constant = py.PySet_Contains(forever(CONSTANTS), py.type_of(value)) & 1
+                py.give_if(is_constant.equals(0) | index.equals(0), id(None))
+                is_number.set(1)
+        with f.when(is_number):
+            kind[0] = py.type_of(value)
+            with f.when(py.has_type(value, float)):
+                kind[1] = value[OBJECT_HEAD]
+            with f.when(py.has_type(value, float).equals(0)):
+                others[other_count] = value
+                other_count.set(other_count + 1)
     kinds[-1], arrays[-1] = inplace.equals(id(True)), out
     is_given = out.differs(id(None)) & py.has_type(out, tuple).equals(0)
     with f.when(is_given & inplace.equals(id(False))):

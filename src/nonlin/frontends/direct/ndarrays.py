@@ -12,13 +12,14 @@ from llvmlite import ir
 
 from nonlin.backends import layout
 from nonlin.backends.cpu import Cpu, pages
-from nonlin.backends.layout import Ints
+from nonlin.backends.layout import Ints, View
 from nonlin.backends.native.builder import Function
 from nonlin.backends.native.cpython import OBJECT_HEAD, Python, capsule_pointer, forever, type_slot
 from nonlin.backends.native.jit import Code, for_the_process
 from nonlin.backends.native.loops import ViewField
 from nonlin.dtypes import BFLOAT16, FLOATS, DType
 from nonlin.frontends.direct.entry import Entry, Plan, Reader, make_entry
+from nonlin.frontends.direct.summed import summation
 from nonlin.frontends.task import Task
 
 CPU = Cpu()
@@ -51,6 +52,26 @@ FROM_NUMPY = _OurTypes()
 
 def evaluate(task: Task, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     return run(task, arrays, None)
+
+
+def evaluate_summed(task: Task, arrays: Sequence[np.ndarray], shape: Ints) -> Sequence[np.ndarray]:
+    models = [arrays[index] for index in task.like]
+    if all(each.shape == shape for each in models):
+        return evaluate(task, arrays)
+    pairs = zip(models, task.output_dtypes, strict=True)
+    outputs = [allocate(each.shape, TO_NUMPY[dtype], [*arrays, each]) for each, dtype in pairs]
+    if 0 in shape:
+        return [np.zeros_like(each) for each in outputs]
+    everything = [*arrays, *outputs]
+    dtypes = tuple(FROM_NUMPY[each.dtype] for each in everything)
+    summation(task, CPU, shape, tuple(map(view_of, everything)), dtypes).run(
+        everything, lambda array: array.ctypes.data, lambda n, dtype: np.empty(n, TO_NUMPY[dtype])
+    )
+    return outputs
+
+
+def view_of(array: np.ndarray) -> View:
+    return View(array.shape, array.strides, array.itemsize)
 
 
 def run(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonlin.backends.layout import Ints
-from nonlin.dtypes import FLOATS, DType
+from nonlin.dtypes import FLOAT64, FLOATS, DType
 from nonlin.frontends.base import Frontend
 from nonlin.frontends.jax.lowering import describe_path
 from nonlin.frontends.jax.primitive import evaluate_p, made_alike
@@ -31,6 +31,12 @@ class JaxFrontend(Frontend):
         if not jnp.isdtype(array.dtype, ("bool", "integral")):
             raise TypeError(f"{name}: expected {', '.join(FLOATS)} or integers, got {array.dtype}")
         return array.astype(jax.eval_shape(jnp.exp, array).dtype)
+
+    def giving(self, task: Task, dtype: Any) -> Task:
+        task = super().giving(task, dtype)
+        if task.output_dtypes == (FLOAT64,) and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            raise ValueError(f"{task.formula.name}: JAX has no float64 until jax_enable_x64 is set")
+        return task
 
     def dtype_of(self, array: Any) -> DType:
         return FLOATS[array.dtype.name]

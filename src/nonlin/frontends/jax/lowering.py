@@ -23,6 +23,8 @@ from nonlin.frontends.jax.rounding import held_to_the_kernels
 from nonlin.frontends.task import Task
 from nonlin.ir.interpret import FUNCTIONS, Library
 
+_RENAMED = {"sigmoid": jax.lax.logistic, "rint": jnp.rint}
+
 # XLA runs asynchronously and never says when it is done with an address, so this code stays.
 _handed_to_xla: set[Code] = set()
 
@@ -71,7 +73,7 @@ def replay(task: Task, own: Library, constants: Any, *arrays: Any) -> list[Any]:
     """`own` takes the place of some of the usual operations."""
     compute = task.dtype.compute.name
     library: Library = {
-        **{name: getattr(jax.lax, name.replace("sigmoid", "logistic")) for name in FUNCTIONS},
+        **{name: getattr(jax.lax, name, None) or _RENAMED[name] for name in FUNCTIONS},
         "real": lambda value: jnp.asarray(value, compute),
         "truth": lambda value: jnp.asarray(value != 0),
         "round": lambda array, dtype: array.astype(dtype.name).astype(compute),

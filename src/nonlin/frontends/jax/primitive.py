@@ -36,7 +36,11 @@ def made_alike(arrays: Sequence[Any]) -> Sequence[Any]:
         each if own == everywhere else jax.lax.pcast(each, tuple(everywhere - own), to="varying")
         for each, own in zip(arrays, varying, strict=True)
     ]
-    return jnp.broadcast_arrays(*arrays)
+    # Widened first, so that JAX sums a broadcast array's gradient before it is rounded.
+    shape = jnp.broadcast_shapes(*(each.shape for each in arrays))
+    return jnp.broadcast_arrays(
+        *(x if x.shape == shape else x.astype(FLOATS[x.dtype.name].compute.name) for x in arrays)
+    )
 
 
 @partial(jax.jit, static_argnums=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -68,18 +68,21 @@ def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
     program, shape = _program(task, arrays), arrays[0].shape
     real, bits = TO_MLX[program.compute], getattr(mx, f"uint{program.compute.bits}")
     can_widen = program.compute is FLOAT32 and mx.default_device().type == mx.cpu
-    wide = mx.float64 if can_widen else real
     # A constant has an axis, or mx.compile would print it into its code with too few digits.
     library: Library = {
         "real": lambda value: mx.array([value], real),
-        "integer": lambda value: mx.array(np.array([value], f"u{program.compute.size}")),
+        "integer": lambda value: mx.array(
+            np.array([value % (1 << program.compute.bits)], f"u{program.compute.size}")
+        ),
         "truth": lambda value: mx.array([value]),
         "not": mx.logical_not,
         "select": mx.where,
         "abs": mx.abs,
         "sqrt": mx.sqrt,
-        "fma": lambda a, b, c: (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(real),
-        "round": lambda x: x.astype(TO_MLX[program.dtype]).astype(real),
+        "floor": mx.floor,
+        "rint": mx.round,
+        "fma": _fma_in_float64 if can_widen else partial(_fma_by_halves, program.compute),
+        "round": lambda x: x.astype(TO_MLX[program.dtype.stored]).astype(real),
         "to_bits": lambda x: x.view(bits),
         "from_bits": lambda x: x.view(real),
     }
@@ -93,6 +96,25 @@ def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
         mx.broadcast_to(result.astype(TO_MLX[dtype]), shape or (1,)).reshape(shape)
         for result, dtype in zip(results, task.output_dtypes, strict=True)
     ]
+
+
+def _fma_in_float64(a: mx.array, b: mx.array, c: mx.array) -> mx.array:
+    return (a.astype(mx.float64) * b.astype(mx.float64) + c.astype(mx.float64)).astype(mx.float32)
+
+
+def _fma_by_halves(dtype: DType, a: mx.array, b: mx.array, c: mx.array) -> mx.array:
+    """Nearly as good, with no wider type: the products of half-length numbers are exact."""
+
+    def halves(x: mx.array) -> tuple[mx.array, mx.array]:
+        stretched = x * mx.array([2.0 ** ((dtype.digits + 1) // 2) + 1], x.dtype)
+        high = stretched - (stretched - x)
+        return high, x - high
+
+    (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total = product + c
+    lost = lost + ((product - (total - (total - product))) + (c - (total - product)))
+    return mx.where(mx.isfinite(lost) & (lost != 0), total + lost, total)
 
 
 def _program(task: Task, arrays: Sequence[mx.array]) -> Program:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from nonlin.backends import layout
-from nonlin.backends.layout import Ints, View
+from nonlin.backends.layout import Ints
 from nonlin.dtypes import BYTE, FLOATS, DType
 from nonlin.frontends.base import Frontend, halves
 from nonlin.frontends.direct import call_slot, ndarrays
-from nonlin.frontends.direct.entry import NUMBERS, Entry, Plan, make_entry
+from nonlin.frontends.direct.entry import CONSTANTS, NUMBERS, Entry, Plan, make_entry
 from nonlin.frontends.direct.ndarrays import FROM_NUMPY, TO_NUMPY
 from nonlin.frontends.numpy import ufunc
 from nonlin.frontends.task import Task
@@ -31,6 +31,7 @@ class NumpyFrontend(Frontend):
     @cached_property
     def _entries(self) -> dict[type, Entry]:
         readers = ndarrays.readers()
+        CONSTANTS.update(type(np.dtype(each)) for each in "efd")
         scalars = make_entry(readers.scalars, self._learn_scalar, is_public=True)
         arrays = make_entry(readers.arrays, self._learn, is_public=True)
         return {np.ndarray: arrays, **dict.fromkeys(ndarrays.SCALARS, scalars)}
@@ -38,13 +39,17 @@ class NumpyFrontend(Frontend):
     def _learn_scalar(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Any:
         if out is not None or inplace or any(type(each) not in NUMBERS for each in values[1:]):
             return None
+        if len(values) > len(definition.inputs) + len(definition.parameters):  # it has a dtype
+            return None
         return self._learn(definition, None, False, np.asarray(values[0]), *values[1:])
 
     def _learn(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Plan | None:
         task, target = self.direct_task(definition, values), values[0] if inplace else out
         if task is None:
             return None
-        if target is None or (target.dtype == TO_NUMPY[task.dtype] and target.flags.writeable):
+        if target is None or (
+            target.dtype == TO_NUMPY[task.output_dtypes[0]] and target.flags.writeable
+        ):
             return ndarrays.plan(task, [each for each in values if type(each) is np.ndarray])
         return None
 
@@ -81,12 +86,17 @@ class NumpyFrontend(Frontend):
     ) -> Sequence[np.ndarray]:
         return ndarrays.evaluate(task, arrays)
 
+    def evaluate_summed(
+        self, task: Task, arrays: Sequence[np.ndarray], shape: Ints
+    ) -> Sequence[np.ndarray]:
+        return ndarrays.evaluate_summed(task, arrays, shape)
+
     def check_out(self, name: str, out: Any, arrays: Sequence[np.ndarray]) -> None:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"{name}: the destination must be an array, not {type(out).__name__}")
         if not out.flags.writeable:
             raise ValueError(f"{name}: the destination is read-only")
-        placed = [(a.ctypes.data, View(a.shape, a.strides, a.itemsize)) for a in (out, *arrays)]
+        placed = [(a.ctypes.data, ndarrays.view_of(a)) for a in (out, *arrays)]
         layout.check_destination(name, placed[0], placed[1:])
 
     def evaluate_into(

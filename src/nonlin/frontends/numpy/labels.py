@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.backends.layout import broadcasts_to
+from nonlin.backends.layout import broadcast_axes, broadcasts_to
 from nonlin.frontends.base import halves
 
 
@@ -96,6 +96,5 @@ def sum_to(terms: Any, array: Any) -> Any:
         return paired((terms.sum(skipna=False), array), 1)[0]
     if not hasattr(terms, "dask") and not isinstance(terms, np.ma.MaskedArray):
         terms = np.asarray(terms)
-    padded = (1,) * (terms.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, extent in enumerate(padded) if extent == 1)
+    axes = broadcast_axes(shape, terms.ndim)
     return terms.sum(axes, np.float64, keepdims=True).astype(terms.dtype).reshape(shape)

@@ -138,7 +138,7 @@ def serve(
         (out,) = out
     is_special = any(_overrides(each) or _is_subclass(each) for each in values)
     if is_special and options.get("dim") is not None and not options.get("inplace"):
-        return _packed(frontend, action, definition, given, parameters, options["dim"], out, where)
+        return _packed(frontend, action, definition, given, parameters, out, where, **options)
     if options.get("dim") is None:
         out = destination(definition.name, given[0], out, options.pop("inplace", False))
     elif options.get("inplace"):
@@ -173,9 +173,11 @@ def _packed(
     definition: Definition,
     given: tuple[Any, ...],
     parameters: tuple[Any, ...],
-    dim: int,
     out: Any,
     where: Any,
+    dim: int,
+    dtype: Any = None,
+    inplace: bool = False,
 ) -> Any:
     """The halves pair up by position, and the result has the labels of the first."""
     *incoming, packed = given
@@ -184,7 +186,9 @@ def _packed(
     axis = packed_axis(definition.name, packed, dim)
     first, second = labels.split(packed, axis)
     arrays = *incoming, first, second
-    result = serve(frontend, action, definition, arrays, parameters, out=out, where=where)
+    result = serve(
+        frontend, action, definition, arrays, parameters, out=out, dtype=dtype, where=where
+    )
     return result if action == "forward" else labels.join(result, first, packed, axis)
 
 

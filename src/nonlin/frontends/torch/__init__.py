@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from nonlin.frontends.direct import call_slot
-from nonlin.frontends.direct.entry import Depth, Entry, make_entry
+from nonlin.frontends.direct.entry import CONSTANTS, Depth, Entry, make_entry
 from nonlin.frontends.torch import autograd, devices, memory, plans
 from nonlin.frontends.torch.rules import TorchRules, can_overwrite
 from nonlin.ir.definition import Definition
@@ -24,6 +24,7 @@ class TorchFrontend(TorchRules):
     @cached_property
     def _entries(self) -> dict[type, Entry]:
         reader = memory.native().reader
+        CONSTANTS.add(torch.dtype)
         entry = make_entry(
             reader,
             self._learn,
@@ -39,7 +40,7 @@ class TorchFrontend(TorchRules):
         task, target = self.direct_task(definition, values), values[0] if inplace else out
         if task is None or not plans.has_kernels(tensors):
             return None
-        kind = plans.TO_TORCH[task.dtype], tensors[0].device
+        kind = plans.TO_TORCH[task.output_dtypes[0]], tensors[0].device
         if target is not None and (getattr(target, "dtype", None), target.device) != kind:
             return None
         if not plans.needs_gradient(tensors if out is None else [*tensors, out]):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from nonlin.frontends.base import halves
-from nonlin.frontends.recipe import Recipe, gradient_task, spread, wanted_by
+from nonlin.frontends.recipe import Recipe, spread, wanted_by
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import masks, memory, operator, plans
 from nonlin.frontends.torch import torch_private as private
@@ -23,7 +23,12 @@ def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     outputs: Sequence[Tensor] | None = entry()(task, None, False, *tensors)
     if outputs is not None:
         return outputs
-    if len(task.output_dtypes) == 1 and needs_gradient(tensors) and can_train(tensors):
+    if (
+        len(task.output_dtypes) == 1
+        and not task.like
+        and needs_gradient(tensors)
+        and can_train(tensors)
+    ):
         return [train(task, tensors)]
     if _wants_standard_operators(tensors):
         return replay_for_export(task, tensors)
@@ -82,12 +87,13 @@ class TrainedActivation(torch.autograd.Function):
             )
             plans.run(recipe.forward, inputs, outputs)
         result = outputs[0]
-        ctx.recipe = recipe if len(tensors) == 1 else recipe.for_shapes(inputs)
+        ctx.recipe = recipe
         if not recipe.is_masked:
             ctx.save_for_backward(*tensors)
             return result
         link = result.new_empty(0)
         ctx.shape, ctx.strides = result.shape, result.stride()
+        ctx.sums = [tensors[index].shape for index in recipe.wanted] if len(tensors) > 1 else ()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(outputs[1], link)
         return result, link
@@ -115,10 +121,13 @@ apply = private.bare_apply(TrainedActivation)
 
 def _from_mask(ctx: Any, incoming: Tensor, mask: Tensor, link: Tensor) -> Sequence[Tensor]:
     task = ctx.recipe.backward
-    gradients: Sequence[Tensor] | None = masks.run_backward(task, mask, incoming, ctx.strides)
+    are_summed = [each != ctx.shape for each in ctx.sums]
+    sums = ctx.sums if any(are_summed) else ()
+    gradients: Sequence[Tensor] | None = masks.run_backward(task, mask, incoming, ctx.strides, sums)
     if gradients is not None:
         return gradients
     flags = masks.unpack(mask, ctx.shape, ctx.strides).to(incoming.dtype)
+    task = task.terms(are_summed) if sums else task  # which autograd then sums and casts
     # Subtracting +0 changes no bit, not even the sign of a zero.
     return [each - link.sum() for each in evaluate(task, [flags, incoming])]
 
@@ -152,14 +161,14 @@ class TransformedActivation(torch.autograd.Function):
         if not kept:
             return (None,) * (1 + len(needs))
         task = ctx.task.derive(ctx.task.formula.only(kept), ())
-        task = gradient_task(task, tensors, [FROM_TORCH[each.dtype] for each in tensors], needs)
+        task = task.gradient(wanted_by(needs), [FROM_TORCH[each.dtype] for each in tensors])
         given = [each for each in incoming if each is not None]
         return None, *spread(evaluate(task, [*tensors, *given]), needs)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         wanted = wanted_by([each is not None for each in tangents])
-        task = ctx.task.derive(ctx.task.formula.jvp(wanted), ctx.task.output_dtypes)
+        task = ctx.task.derive(ctx.task.formula.jvp(wanted), ctx.task.output_dtypes, ctx.task.like)
         given = [each for each in tangents if each is not None]
         # Forward mode is off in here, which would turn an outer jvp into silent zeros.
         with private.forward_mode(True):
@@ -168,13 +177,25 @@ class TransformedActivation(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], task: Task, *tensors: Tensor) -> Any:
-        pairs = list(zip(tensors, dims[1:], strict=True))
+        pairs: list[tuple[Tensor, Any]] = list(zip(tensors, dims[1:], strict=True))
         rank = max(each.dim() - (dim is not None) for each, dim in pairs)
 
         def batch_first(tensor: Tensor, dim: int) -> Tensor:
             return tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
 
-        outputs = evaluate(task, [t if dim is None else batch_first(t, dim) for t, dim in pairs])
+        # Each sample has sums of its own, even for an input that they share.
+        shared = {index for index in task.like if pairs[index][1] is None}
+        pairs = [
+            (t.expand(info.batch_size, *t.shape), 0) if i in shared else (t, dim)
+            for i, (t, dim) in enumerate(pairs)
+        ]
+        outputs = list(
+            evaluate(task, [t if dim is None else batch_first(t, dim) for t, dim in pairs])
+        )
+        for output, index in enumerate(task.like):
+            outputs[output] = outputs[output].reshape(
+                pairs[index][0].movedim(pairs[index][1], 0).shape
+            )
         return tuple(outputs), (0,) * len(outputs)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nonlin.backends import layout
-from nonlin.backends.layout import Ints
+from nonlin.backends.layout import Ints, View
 from nonlin.frontends.recipe import Recipe
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import memory, operator, plans
@@ -19,28 +19,36 @@ def watched_forward(recipe: Recipe, inputs: Sequence[Tensor]) -> Sequence[Tensor
     task = recipe.forward
     if not recipe.is_masked:
         return operator.values(task, inputs)
-    result, flags = operator.values(task.derive(task.formula, [task.dtype] * 2), inputs)
+    result, flags = operator.values(task.derive(task.formula, task.output_dtypes[:1] * 2), inputs)
     bits = flags.permute(layout.memory_order(result.shape, result.stride())).flatten()
     bits = torch.nn.functional.pad(bits.to(torch.uint8), (0, -bits.numel() % 8)).view(-1, 8)
     return result, (bits << _places(bits)).sum(1, dtype=torch.uint8)
 
 
-def run_backward(task: Task, mask: Tensor, incoming: Tensor, strides: Ints) -> Any:
-    """The gradients, if a kernel may make them. `strides` are those of the forward result."""
+def run_backward(
+    task: Task, mask: Tensor, incoming: Tensor, strides: Ints, sums: Sequence[Ints]
+) -> Any:
+    """The gradients, if a kernel may make them.
+
+    `strides` are those of the forward result. If any gradient is a sum, `sums` has every shape.
+    """
     if mask.dtype is not torch.uint8 or mask.numel() != (incoming.numel() + 7) >> 3:
         raise RuntimeError("a saved-tensor hook changed the dtype or size of nonlin's uint8 mask")
     if torch.is_grad_enabled():
         return None
-    outputs = None
-    if incoming.stride() != strides:
+    shape, mask, outputs = incoming.shape, mask.contiguous(), None
+    if sums or incoming.stride() != strides:
         if not plans.may_run([mask, incoming]):
             return None
-        # The gradients must lie in the order of the bits.
-        first = memory.empty_like(incoming, plans.TO_TORCH[task.output_dtypes[0]])
-        first = first.as_strided_(incoming.shape, layout.dense_strides(incoming.shape, strides))
-        others = (memory.empty_like(first, plans.TO_TORCH[each]) for each in task.output_dtypes[1:])
-        outputs = (first, *others)
-    return plans.entry()(task, outputs, False, mask.contiguous(), incoming)
+        strides = layout.dense_strides(shape, strides)  # the order of the bits
+        whole = incoming.new_empty(()).expand
+        pairs = zip(sums or [shape] * len(task.output_dtypes), task.output_dtypes, strict=True)
+        made = [memory.empty_like(whole(own), plans.TO_TORCH[dtype]) for own, dtype in pairs]
+        outputs = tuple(t.as_strided_(shape, strides) if t.shape == shape else t for t in made)
+        if sums:
+            views = View(tuple(shape), strides, 1), plans.view_of(incoming)
+            return plans.sum_into(task, tuple(shape), [mask, incoming], outputs, views)
+    return plans.entry()(task, outputs, False, mask, incoming)
 
 
 def unpack(mask: Tensor, shape: Ints, strides: Ints) -> Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nonlin.dtypes import FLOATS
-from nonlin.frontends.recipe import gradient_task, spread
+from nonlin.dtypes import PRECISIONS
+from nonlin.frontends.recipe import spread, wanted_by
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import plans, torch_private
 from nonlin.frontends.torch.replay import replay
@@ -35,7 +35,12 @@ def values(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def arguments(task: Task, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     dtypes = " ".join(each.name for each in (task.dtype, *task.output_dtypes))
-    return list(tensors), to_text(task.formula), list(task.scalars), dtypes
+    return (
+        list(tensors),
+        to_text(task.formula),
+        list(task.scalars),
+        f"{dtypes};{' '.join(map(str, task.like))}",
+    )
 
 
 def _call(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -43,9 +48,10 @@ def _call(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
-def _task(text: str, scalars: Sequence[float], dtypes: str) -> Task:
-    dtype, *output_dtypes = (FLOATS[name] for name in dtypes.split())
-    return Task(from_text(text), tuple(scalars), dtype, tuple(output_dtypes))
+def _task(text: str, scalars: Sequence[float], outputs: str) -> Task:
+    names, like = (each.split() for each in outputs.split(";"))
+    dtype, *output_dtypes = (PRECISIONS[name] for name in names)
+    return Task(from_text(text), tuple(scalars), dtype, tuple(output_dtypes), tuple(map(int, like)))
 
 
 def _run(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -59,14 +65,14 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _backward(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
     tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[0]
-    task = gradient_task(ctx.task, tensors, [plans.FROM_TORCH[t.dtype] for t in tensors], needs)
+    task = ctx.task.gradient(wanted_by(needs), [plans.FROM_TORCH[t.dtype] for t in tensors])
     gradients = spread(_call(task, [*tensors, *incoming]), needs)
     return gradients, None, None if ctx.task.scalars else [], None
 
 
 _library = torch.library.Library("nonlin", "DEF")
 _library.define(
-    "evaluate(Tensor[] tensors, str formula, float[] scalars, str dtypes) -> Tensor[]",
+    "evaluate(Tensor[] tensors, str formula, float[] scalars, str outputs) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.impl("evaluate", lambda t, *task: _run(_task(*task), t), "CompositeExplicitAutograd")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nonlin.backends import layout
-from nonlin.backends.layout import Ints, View
+from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
 from nonlin.frontends.base import Frontend, destination
 from nonlin.frontends.task import Task
@@ -28,6 +28,8 @@ class TorchRules(Frontend):
     def forward(self, definition: Definition, inputs: Any, parameters: Any, **options: Any) -> Any:
         x = inputs[0]
         if getattr(x, "is_quantized", False) and len(definition.inputs) == 1:
+            if options.get("dtype") is not None:
+                raise TypeError(f"{definition.name}: a quantized tensor's result takes no dtype")
             out = destination(definition.name, x, options.get("out"), options.get("inplace", False))
             return on_quantized_tensor(definition, x, parameters, out)
         if isinstance(x, Tensor) and options.get("out") is None and not options.get("inplace"):
@@ -86,6 +88,9 @@ class TorchRules(Frontend):
             for each in self.evaluate(task, shards, shards[0].shape)
         ]
 
+    def evaluate_summed(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Tensor]:
+        return self.evaluate(task, arrays, shape)
+
     def evaluate_packed(self, task: Task, packed: Tensor, axis: int, others: Sequence[Any]) -> Any:
         if not others and needs_gradient([packed]) and autograd.can_train([packed]):
             return autograd.train(task, [packed], axis)
@@ -108,10 +113,7 @@ class TorchRules(Frontend):
             raise RuntimeError(f"{name}: an inference tensor is read-only outside inference mode")
         # On MPS, data_ptr() is a buffer's handle plus an offset, so only views can be compared.
         others = [t for t in arrays if is_plain(t) and (not t.is_mps or _same_storage(t, out))]
-        placed = [
-            (t.data_ptr(), View(t.shape, tuple(s * t.itemsize for s in t.stride()), t.itemsize))
-            for t in (out, *others)
-        ]
+        placed = [(each.data_ptr(), plans.view_of(each)) for each in (out, *others)]
         layout.check_destination(name, placed[0], placed[1:])
 
     def evaluate_into(

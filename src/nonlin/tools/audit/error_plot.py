@@ -12,7 +12,7 @@ from nonlin.catalog import Variant
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.extras import require
 from nonlin.frontends.direct.ndarrays import TO_NUMPY
-from nonlin.tools.audit.errors import Check
+from nonlin.tools.audit.own_check import check_of
 from nonlin.tools.audit.subjects import Subject
 
 _BINS = 200
@@ -24,15 +24,16 @@ def plot(variants: Sequence[Variant], dtype: DType, device: str, path: Path) -> 
         figsize=(12, 2.8 * len(variants)), layout="constrained"
     )
     libraries = ["torch", "nonlin"] if importlib.util.find_spec("torch") else ["nonlin"]
-    grid = np.linspace(-20, 20, _BINS * (10 if dtype is FLOAT64 else 500))
+    by_mpmath = dtype is FLOAT64 or not all(each.record for each in variants)
+    grid = np.linspace(-20, 20, _BINS * (10 if by_mpmath else 500))
     x, centres = grid.astype(TO_NUMPY[dtype]), grid.reshape(_BINS, -1).mean(1)
     middle = np.abs(grid) <= 5
     for variant, axes in zip(
         variants, figure.subplots(len(variants), 3, squeeze=False), strict=True
     ):
         for backward, label in ((False, "value"), (True, "derivative")):
-            check, panel = Check(variant, dtype, backward), axes[1 + backward]
-            arrays = [x, np.ones_like(x)][: variant.arity]
+            check, panel = check_of(variant, dtype, backward), axes[1 + backward]
+            arrays = [x] + [np.ones_like(x)] * (variant.arity - 1)
             curve = Subject("nonlin", device).run(variant, arrays, backward=backward)[0]
             axes[0].plot(grid[middle], curve[middle].astype(np.float64), label=label)
             for library in libraries:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from nonlin.catalog import Variant
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.tools.audit.inputs import other_factor
-from nonlin.tools.audit.references import FACTORS, REFERENCES, Expression, Reference
+from nonlin.tools.audit.references import PRODUCTS, REFERENCES
 from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.audit.truth import Truth, true_values
 
 _EXPONENT = np.uint64(0x7FF << 52)
 
 
-class Check(NamedTuple):
+@dataclass(frozen=True)
+class Check:
     """One activation, dtype and direction."""
 
     variant: Variant
@@ -25,69 +27,88 @@ class Check(NamedTuple):
     backward: bool
 
     @property
-    def reference(self) -> Reference:
-        return REFERENCES[FACTORS.get(self.variant.name, self.variant.name)]
-
-    @property
     def bounds(self) -> list[float]:
         """For each result of `run`."""
-        value, slope = self.reference.bound, self.reference.slope_bound
-        if self.variant.arity == 1:
-            return [0.501 if self.dtype.bits == 16 else slope if self.backward else value]
-        wide = [2 * each + 2 for each in ([slope, value] if self.backward else [value])]
+        record = self.variant.record
+        assert record is not None
+        value, slope = record.bound, record.slope_bound or 0
+        wide = [slope, value][: self.variant.arity] if self.backward else [value]
+        if self.dtype.bits > 16:
+            return wide
         scale = 2.0 ** (self.dtype.digits - 24)
-        return [0.5 + each * scale for each in wide] if self.dtype.bits == 16 else wide
+        return [0.5 + each * scale if record.factor else 0.501 for each in wide]
+
+    def arrays(self, x: np.ndarray) -> list[np.ndarray]:
+        return [x, *(other_factor(x, place) for place in range(1, self.variant.arity))]
 
     def run(self, subject: Subject, x: np.ndarray, step: int = 1) -> list[np.ndarray]:
-        arrays = [x] if self.variant.arity == 1 else [x, other_factor(x)]
-        return subject.run(self.variant, arrays, backward=self.backward, step=step)
+        return subject.run(self.variant, self.arrays(x), backward=self.backward, step=step)
 
     def errors(self, x: np.ndarray, results: Sequence[np.ndarray]) -> list[np.ndarray]:
         """For each result of `run`. A NaN where none belongs, or none where one does, is inf."""
-        reference = self.reference
         with np.errstate(all="ignore"):
-            factor = None if self.variant.arity == 1 else other_factor(x).astype(np.float64)
-            x = x.astype(np.float64)
-            if not self.backward:
-                return [self._error(reference.value, x, results[0], factor)]
-            found = [self._error(reference.slope, x, results[0], factor, is_slope=True)]
-            return found + [self._error(reference.value, x, each, None) for each in results[1:]]
+            arrays = [each.astype(np.float64) for each in self.arrays(x)]
+            return [
+                self._error(arrays, result.astype(np.float64), index if self.backward else None)
+                for index, result in enumerate(results)
+            ]
 
-    def _error(
-        self,
-        formula: Expression,
-        x: np.ndarray,
-        result: np.ndarray,
-        factor: Any,
-        *,
-        is_slope: bool = False,
-    ) -> np.ndarray:
-        nan, compute = np.isnan(x), self.dtype.compute
-        truth = true_values(formula, np.where(nan, 0, x) if nan.any() else x, self.dtype, factor)
-        result = result.astype(np.float64)
+    def notes(self) -> list[str]:
+        """What it has seen that a row of numbers does not say."""
+        return []
+
+    def accepts(self, wrong_limits: list[float]) -> bool:
+        """Whether it passes, given that its errors are within the bounds."""
+        return not wrong_limits
+
+    def _error(self, arrays: list[np.ndarray], result: np.ndarray, slope_in: int | None) -> Any:
+        record, name = self.variant.record, self.variant.name.partition("(")[0]
+        assert record is not None
+        reference, other = PRODUCTS.get(name) or (REFERENCES[name], None)
+        x, is_slope, compute = arrays[0], slope_in == 0, self.dtype.compute
+        values = self.variant.values.items()
+        given = {key: compute.round(each) for key, each in values if not isinstance(each, str)}
+        first = reference.slope if is_slope else reference.value
+        second = other and (other.slope if slope_in == 1 else other.value)
+
+        def formula(m: Any, x: Any, up: Any = None) -> Any:
+            return first(m, x) * second(m, up) if second else first(m, x)
+
+        nan = np.isnan(x)
+        inputs = [np.where(nan, 0, x) if nan.any() else x, *arrays[1:]]
+        truth = true_values(formula, inputs, self.dtype, given)
         distance, unit = distance_and_unit(result, truth, self.dtype)
-        scale = 1.0 if factor is None else np.abs(factor)
+        factor = true_values(second, arrays[1:], compute, given).nearest if second else 1.0
+        scale = np.abs(factor)
+        forgive_vanishing(distance, truth, compute.smallest_normal * np.maximum(scale, 1))
 
-        # Below the smallest normal number, anything within that distance is right.
-        floor = compute.smallest_normal * np.maximum(scale, 1)
-        vanishing = np.abs(truth.nearest) < floor
-        if vanishing.any():
-            distance *= ~vanishing | (distance > floor)
-        root = self.reference.root if is_slope else None
-        if root is not None and (near := np.abs(x - root) <= 0.5).any():
+        is_absolute = is_slope and record.slope_bound is None
+        root = reference.root if is_slope else reference.value_root
+        near = is_absolute if root is None else np.abs(x - root) <= 0.5
+        if np.any(near):
             allowed = near * (4 * compute.epsilon * scale)
             if self.dtype.bits == 16:
                 distance = np.maximum(distance - allowed, 0)
             else:
                 distance[distance <= allowed] = 0
-        errors: np.ndarray = distance / unit
+        errors = distance / unit
+        if is_absolute:  # the slope of a ripple has no limit, so it takes its mean
+            errors[np.isinf(x)] = np.where(result == 1, 0, np.inf)[np.isinf(x)]
         if nan.any():
-            expected = self.reference.slope_at_nan if is_slope else np.nan
-            expected = self.dtype.round(expected) * (1.0 if factor is None else factor)
+            expected = self.dtype.round(reference.slope_at_nan if is_slope else np.nan) * factor
             right = np.isnan(result) if np.isnan(expected).all() else result == expected
+            if slope_in == 1:  # no gradient passes a clamp, whatever it multiplies
+                right |= (factor == 0) & (result == 0)
             errors[nan] = np.where(right, 0, np.inf)[nan]
         errors[np.isnan(errors)] = np.inf
         return errors
+
+
+def forgive_vanishing(distance: np.ndarray, truth: Truth, floor: Any) -> None:
+    """Below the smallest normal number, anything within that distance is right."""
+    vanishing = np.abs(truth.nearest) < floor
+    if vanishing.any():
+        distance *= ~vanishing | (distance > floor)
 
 
 def distance_and_unit(result: np.ndarray, truth: Truth, dtype: DType) -> tuple[Any, Any]:

@@ -38,7 +38,10 @@ def inputs_for(dtype: DType, samples: int | None = None, *, exhaustive: bool = F
 
         return Inputs(f"all 2^{dtype.bits}", (1 << dtype.bits) // BLOCK, patterns)
 
-    count = samples or (4096 if dtype is FLOAT64 else 1 << 22)
+    return sampled(dtype, samples or (4096 if dtype is FLOAT64 else 1 << 22))
+
+
+def sampled(dtype: DType, count: int) -> Inputs:
     size = min(count, 512 if dtype is FLOAT64 else BLOCK)
     blocks = -(-count // size)
     return Inputs(f"{blocks * size} sampled", blocks, lambda index: _sample(dtype, size, index))
@@ -59,8 +62,10 @@ def _sample(dtype: DType, size: int, seed: int) -> np.ndarray:
     return np.concatenate([each.astype(TO_NUMPY[dtype]) for each in values])
 
 
-def other_factor(x: np.ndarray) -> np.ndarray:
-    """The second input of a gated product: of either sign, from 2^-6 to 2^6, fixed by x."""
-    mixed = x.view(f"u{x.itemsize}").astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+def other_factor(x: np.ndarray, place: int = 1) -> np.ndarray:
+    """A further input, such as a product's: of either sign, from 2^-6 to 2^6, fixed by x."""
+    mixed = x.view(f"u{x.itemsize}").astype(np.uint64)
+    for _ in range(place):
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
     spread = (mixed >> np.uint64(11)) * 2.0**-52 - 1
     return np.asarray(np.copysign(2 ** (12 * np.abs(spread) - 6), spread), x.dtype)

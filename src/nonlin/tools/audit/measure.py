@@ -29,12 +29,8 @@ class Finding:
     wrong_special_values: list[float]
     depends_on_position: bool
     differences_from_cpu: int | None  # None if this is the CPU
-
-    @property
-    def passed(self) -> bool:
-        return self.max_ulp <= self.bound and not (
-            self.wrong_special_values or self.depends_on_position or self.differences_from_cpu
-        )
+    notes: list[str]  # what is amiss in a user's own formula
+    passed: bool
 
 
 def measure(
@@ -50,7 +46,9 @@ def measure(
         for errors, bound in zip(check.errors(x, results), bounds, strict=True):
             errors[~np.isfinite(x)] = 0  # these are judged as special values
             at = errors.argmax()
-            candidates.append((errors[at] / bound, float(errors[at]), bound, float(x[at])))
+            candidates.append(
+                (errors[at] / (bound or 1e-9), float(errors[at]), bound, float(x[at]))
+            )
         if subject == on_cpu:
             return *max(candidates), 0
         return *max(candidates), _device_differences(check, subject, x, results)
@@ -72,6 +70,9 @@ def measure(
             worst = max(worst, *found)
             differences += sum(each[4] for each in found)
             progress(len(batch))
+    wrong_limits = _wrong_limits(check, subject)
+    moves = _depends_on_position(check, subject, specials)
+    is_within = round(worst[1], 6) <= worst[2] and not (moves or differences)
     return Finding(
         activation=check.variant.name,
         dtype=check.dtype.name,
@@ -80,9 +81,11 @@ def measure(
         max_ulp=round(worst[1], 6),
         bound=worst[2],
         worst_input=worst[3],
-        wrong_special_values=_wrong_limits(check, subject),
-        depends_on_position=_depends_on_position(check, subject, specials),
+        wrong_special_values=wrong_limits,
+        depends_on_position=moves,
         differences_from_cpu=None if subject == on_cpu else differences,
+        notes=check.notes(),
+        passed=is_within and check.accepts(wrong_limits),
     )
 
 

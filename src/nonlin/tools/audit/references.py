@@ -1,7 +1,8 @@
-"""What each built-in is, and how far from it a result may be.
+"""What each built-in is, written apart from its definition.
 
 Each formula takes `m`, a source of elementary functions (NumPy and SciPy in float64, or mpmath),
-and is arranged so that it cancels nothing that matters at that precision.
+and is arranged so that it cancels nothing that matters at that precision. `m` also has the call's
+parameters by name, as the compute type holds them.
 """
 
 from __future__ import annotations
@@ -15,14 +16,13 @@ Expression = Callable[[Any, Any], Any]
 class Reference(NamedTuple):
     value: Expression
     slope: Expression
-    bound: float = 4  # ULPs in float32 and float64
-    slope_bound: float = 8
     root: float | None = None  # of the slope
     slope_at_nan: float = float("nan")
+    value_root: float | None = None  # away from 0, where two terms cancel
 
 
 def _piecewise(value: Expression, slope: Expression, slope_at_nan: float = 1) -> Reference:
-    return Reference(value, slope, 1, 1, None, slope_at_nan)
+    return Reference(value, slope, None, slope_at_nan)
 
 
 def _clamp(low: float, high: float) -> Reference:
@@ -56,12 +56,12 @@ def _softplus(m: Any, x: Any) -> Any:
     return m.clip(x, 0, None) + m.log1p(m.exp(-abs(x)))
 
 
-def _self_gated(argument: Expression, rate: Expression, bound: float, root: float) -> Reference:
+def _self_gated(argument: Expression, rate: Expression, root: float) -> Reference:
     def slope(m: Any, x: Any) -> Any:
         u = argument(m, x)
         return _sigmoid(m, u) + x * rate(m, x) * _sigmoid_slope(m, u)
 
-    return Reference(lambda m, x: x * _sigmoid(m, argument(m, x)), slope, bound, root=root)
+    return Reference(lambda m, x: x * _sigmoid(m, argument(m, x)), slope, root=root)
 
 
 def _normal_cdf(m: Any, x: Any) -> Any:
@@ -73,7 +73,7 @@ def _mish_slope(m: Any, x: Any) -> Any:
     return m.tanh(soft) + x * _sigmoid(m, x) * 4 * _sigmoid_slope(m, 2 * soft)
 
 
-def _exponential(scale: str = "1", alpha: str = "1") -> Reference:
+def _exponential(scale: str, alpha: str) -> Reference:
     def value(m: Any, x: Any) -> Any:
         return m.real(scale) * m.where(x > 0, x, m.real(alpha) * m.expm1(-abs(x)))
 
@@ -87,6 +87,10 @@ def _tanhshrink(m: Any, x: Any) -> Any:
     z = x * x
     series = x * z * (945 - z * (378 - z * (153 - z * 62))) / 2835
     return m.where(abs(x) < 0.004, series, x - m.tanh(x))
+
+
+def _bend(m: Any, x: Any) -> Any:
+    return m.expm1(x) - x
 
 
 REFERENCES = {
@@ -113,42 +117,83 @@ REFERENCES = {
     "squared_relu": Reference(
         lambda m, x: m.clip(x, 0, None) ** 2, lambda m, x: 2 * m.clip(x, 0, None)
     ),
-    "sigmoid": Reference(_sigmoid, _sigmoid_slope, 2.5),
+    "sigmoid": Reference(_sigmoid, _sigmoid_slope),
     "tanh": Reference(lambda m, x: m.tanh(x), lambda m, x: 4 * _sigmoid_slope(m, 2 * x)),
-    "silu": _self_gated(lambda m, x: x, lambda m, x: 1, 4, -1.278464),
+    "silu": _self_gated(lambda m, x: x, lambda m, x: 1, -1.278464),
     "quick_gelu": _self_gated(
-        lambda m, x: m.real("1.702") * x, lambda m, x: m.real("1.702"), 6, -0.751154
+        lambda m, x: m.real("1.702") * x, lambda m, x: m.real("1.702"), -0.751154
     ),
     "gelu_tanh": _self_gated(
         lambda m, x: m.sqrt(8 / m.pi) * (x + m.real("0.044715") * x * x * x),
         lambda m, x: m.sqrt(8 / m.pi) * (1 + 3 * m.real("0.044715") * x * x),
-        6,
         -0.752461,
     ),
     "gelu": Reference(
         lambda m, x: x * _normal_cdf(m, x),
         lambda m, x: _normal_cdf(m, x) + x * m.exp(-x * x / 2) / m.sqrt(2 * m.pi),
-        6,
         root=-0.751792,
     ),
     "mish": Reference(lambda m, x: x * m.tanh(_softplus(m, x)), _mish_slope, root=-1.192431),
     "softplus": Reference(
-        lambda m, x: m.where(x > 20, x, _softplus(m, x)),
-        lambda m, x: m.where(x > 20, 1.0, _sigmoid(m, x)),
+        lambda m, x: m.where(m.beta * x > m.threshold, x, _softplus(m, m.beta * x) / m.beta),
+        lambda m, x: m.where(m.beta * x > m.threshold, 1.0, _sigmoid(m, m.beta * x)),
     ),
     "logsigmoid": Reference(lambda m, x: -_softplus(m, -x), lambda m, x: _sigmoid(m, -x)),
-    "elu": _exponential(),
-    "celu": _exponential(),
+    "elu": Reference(
+        lambda m, x: m.where(x > 0, x, m.alpha * m.expm1(-abs(x))),
+        lambda m, x: m.where(x > 0, 1.0, m.alpha * m.exp(-abs(x))),
+    ),
+    "celu": Reference(
+        lambda m, x: m.where(x > 0, x, m.alpha * m.expm1(-abs(x) / m.alpha)),
+        lambda m, x: m.where(x > 0, 1.0, m.exp(-abs(x) / m.alpha)),
+    ),
     "selu": _exponential("1.0507009873554804934193349852946", "1.6732632423543772848170429916717"),
     "softsign": Reference(lambda m, x: x / (1 + abs(x)), lambda m, x: 1 / (1 + abs(x)) ** 2),
     "tanhshrink": Reference(_tanhshrink, lambda m, x: m.tanh(x) ** 2),
+    "softcap": Reference(
+        lambda m, x: m.cap * m.tanh(x / m.cap), lambda m, x: 4 * _sigmoid_slope(m, 2 * x / m.cap)
+    ),
+    "snake": Reference(
+        lambda m, x: x + m.sin(m.alpha * x) ** 2 / m.alpha, lambda m, x: 1 + m.sin(2 * m.alpha * x)
+    ),
+    "snake_beta": Reference(
+        lambda m, x: x + m.sin(m.alpha * x) ** 2 / m.beta,
+        lambda m, x: 1 + m.sin(2 * m.alpha * x) * m.alpha / m.beta,
+    ),
+    "xielu": Reference(
+        lambda m, x: m.beta * x + m.where(x > 0, m.alpha_p * x * x, m.alpha_n * _bend(m, -abs(x))),
+        lambda m, x: m.beta + m.where(x > 0, 2 * m.alpha_p * x, m.alpha_n * m.expm1(-abs(x))),
+        root=-0.980829,
+        value_root=-2.432484,
+    ),
 }
 
-# A gated product is another array times one of the functions above.
-FACTORS = {
-    "swiglu": "silu",
-    "geglu": "gelu",
-    "geglu_tanh": "gelu_tanh",
-    "reglu": "relu",
-    "glu": "sigmoid",
+
+class GatedReference(NamedTuple):
+    """A function of the gate, times one of the other input."""
+
+    gate: Reference
+    other: Reference = Reference(lambda m, up: up, lambda m, up: 1)
+
+
+def _clamped_swiglu() -> GatedReference:
+    free = _self_gated(lambda m, x: m.alpha * x, lambda m, x: m.alpha, -0.751154)
+    gate = free._replace(
+        value=lambda m, x: free.value(m, m.where(x > m.limit, m.limit, x)),
+        slope=lambda m, x: m.where(x > m.limit, 0.0, free.slope(m, x)),
+    )
+    other = Reference(
+        lambda m, up: m.clip(up, -m.limit, m.limit) + m.offset,
+        lambda m, up: m.where(abs(up) > m.limit, 0.0, 1.0),
+    )
+    return GatedReference(gate, other)
+
+
+PRODUCTS = {
+    "swiglu": GatedReference(REFERENCES["silu"]),
+    "geglu": GatedReference(REFERENCES["gelu"]),
+    "geglu_tanh": GatedReference(REFERENCES["gelu_tanh"]),
+    "reglu": GatedReference(REFERENCES["relu"]),
+    "glu": GatedReference(REFERENCES["sigmoid"]),
+    "clamped_swiglu": _clamped_swiglu(),
 }

@@ -10,6 +10,7 @@ import numpy as np
 
 from nonlin.catalog import Variant
 from nonlin.extras import require
+from nonlin.tools.own import in_torch
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,10 @@ class Subject:
             for each in arrays
         ]
         tensors = [each.to(self.device)[::step].requires_grad_(backward) for each in tensors]
-        results: Any = [(variant if self.library == "nonlin" else variant.in_torch())(*tensors)]
+        results: Any = [(variant if self.library == "nonlin" else in_torch(variant))(*tensors)]
         if backward:
-            results = torch.autograd.grad(results, tensors, torch.ones_like(results[0]))
+            ones = torch.ones_like(results[0])
+            results = torch.autograd.grad(results, tensors, ones, materialize_grads=True)
         return [each.cpu().view(as_integer).numpy().view(kind) for each in results]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ import numpy as np
 
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.extras import require
-from nonlin.tools.audit.references import Expression
 
 
 class Truth(NamedTuple):
@@ -20,16 +20,22 @@ class Truth(NamedTuple):
     rest: np.ndarray | float = 0
 
 
-def true_values(formula: Expression, x: np.ndarray, dtype: DType, factor: Any = None) -> Truth:
-    """`factor * formula(x)` for float64 arrays with no NaN. An infinity stands for the limit."""
+def true_values(
+    formula: Callable[..., Any], arrays: Sequence[np.ndarray], dtype: DType, given: dict[str, float]
+) -> Truth:
+    """`formula(m, *arrays)` for float64 arrays with no NaN. An infinity stands for the limit."""
     if dtype is not FLOAT64:
-        values = formula(_numpy(), np.clip(x, -1e60, 1e60))
-        return Truth(values if factor is None else values * factor)
-    m = _mpmath()
-    far = m.real("1e1000")
-    exact = [formula(m, m.clip(m.real(each), -far, far)) * m.real(1) for each in x.tolist()]
-    if factor is not None:
-        exact = [each * other for each, other in zip(exact, factor.tolist(), strict=True)]
+        m = SimpleNamespace(**vars(_numpy()), **given)
+        values = formula(m, *(np.clip(each, -1e60, 1e60) for each in arrays))
+        return Truth(np.array(np.broadcast_to(values, arrays[0].shape), np.float64))
+    real = _mpmath().real
+    m = SimpleNamespace(**vars(_mpmath()), **{name: real(each) for name, each in given.items()})
+    far = real("1e1000")
+    rows = zip(*(each.tolist() for each in arrays), strict=True)
+    return split([real(formula(m, *(m.clip(real(x), -far, far) for x in row))) for row in rows])
+
+
+def split(exact: Sequence[Any]) -> Truth:
     nearest = [float(each) for each in exact]
     rest = [float(each - near) for each, near in zip(exact, nearest, strict=True)]
     return Truth(np.array(nearest), np.nan_to_num(rest, posinf=0, neginf=0))
@@ -38,7 +44,7 @@ def true_values(formula: Expression, x: np.ndarray, dtype: DType, factor: Any = 
 @cache
 def _numpy() -> SimpleNamespace:
     special = require("scipy.special", extra="audit")
-    names = ("expm1", "log1p", "tanh", "sqrt", "where", "clip", "pi")
+    names = ("expm1", "log1p", "tanh", "sin", "sqrt", "where", "clip", "pi")
     return SimpleNamespace(
         **{name: getattr(np, name) for name in names},
         real=float,
@@ -62,6 +68,7 @@ def _mpmath() -> SimpleNamespace:
     return SimpleNamespace(
         **{name: held(getattr(mp, name)) for name in ("exp", "expm1", "tanh", "erfc")},
         log1p=mp.log1p,
+        sin=mp.sin,
         sqrt=mp.sqrt,
         pi=mp.pi,
         real=mp.mpf,

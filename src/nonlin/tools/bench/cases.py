@@ -17,6 +17,7 @@ from nonlin.definitions import activations
 from nonlin.dtypes import FLOAT32
 from nonlin.extras import require
 from nonlin.tools.bench import peers, timing
+from nonlin.tools.bench.learned import learned
 from nonlin.tools.bench.overhead import calls, fusion
 from nonlin.tools.bench.rows import Row, compare, label_of, saved_bytes
 from nonlin.tools.bench.timing import Call
@@ -127,4 +128,4 @@ def _peak_growth(call: Call) -> int:
     return peak() - before
 
 
-CASES = {each.__name__: each for each in (startup, calls, fusion, own, quantized, billion)}
+CASES = {each.__name__: each for each in (startup, calls, fusion, own, learned, quantized, billion)}

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from nonlin.catalog import Variant
+
 Functions = dict[str, Callable[..., Any]]
+
+
+def find(variant: Variant, functions: Functions, library: Any) -> Callable[..., Any] | None:
+    """From those functions, or else from the built-in's record."""
+    if variant.record is None:
+        return None
+    if variant.name in functions or variant.record.factor == "gelu":  # which needs SciPy
+        return functions.get(variant.name)
+    return variant.written_out(SimpleNamespace(**{**vars(library), **functions}))
 
 
 def in_numpy() -> Functions:
@@ -55,7 +67,6 @@ def _written_out(m: Any) -> Functions:
         "softshrink": lambda x: x - m.clip(x, -0.5, 0.5),
         "hardsigmoid": lambda x: m.clip(x + 3, 0, 6) / 6,
         "hardswish": lambda x: x * m.clip(x + 3, 0, 6) / 6,
-        "squared_relu": lambda x: m.square(m.maximum(x, 0)),
         "sigmoid": lambda x: 1 / (1 + m.exp(-x)),
         "tanh": m.tanh,
         "gelu_tanh": lambda x: x / 2 * (1 + m.tanh(0.7978845608 * (x + 0.044715 * x * x * x))),
@@ -72,9 +83,8 @@ def _written_out(m: Any) -> Functions:
 
 def _with_products(f: Functions) -> Functions:
     f.setdefault("silu", lambda x: x * f["sigmoid"](x))
-    f.setdefault("quick_gelu", lambda x: x * f["sigmoid"](1.702 * x))
     f.setdefault("glu", lambda x: x[: len(x) // 2] * f["sigmoid"](x[len(x) // 2 :]))
-    gates = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
+    gates = {"geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # the record has PyTorch's keyword
     for name, gate in gates.items():
         if gate in f:
             f[name] = lambda x, up, gate=gate: f[gate](x) * up

@@ -16,6 +16,7 @@ from nonlin.extras import require
 from nonlin.tools.bench import formulas
 from nonlin.tools.bench.timing import Call
 from nonlin.tools.bench.workload import Workload
+from nonlin.tools.own import in_torch
 
 
 def with_autograd(work: Workload, function: Callable[..., Any]) -> Call:
@@ -88,21 +89,23 @@ def into_buffer(work: Workload, library: str) -> dict[str, Call]:
 
 
 def _torch(work: Workload) -> Call:
-    return with_autograd(work, work.variant.in_torch())
+    return with_autograd(work, in_torch(work.variant))
 
 
 def _compiled(work: Workload) -> Call:
-    torch, function = require("torch", extra="torch"), work.variant.in_torch()
+    torch, function = require("torch", extra="torch"), in_torch(work.variant)
     torch.compiler.reset()
     return with_autograd(work, torch.compile(lambda *xs: function(*xs), dynamic=False))
 
 
 def _jax(work: Workload) -> Call | None:
-    return _under_jit(work, formulas.in_jax(require("jax", extra="jax"))[work.variant.name])
+    jax = require("jax", extra="jax")
+    function = formulas.find(work.variant, formulas.in_jax(jax), jax.numpy)
+    return function and _under_jit(work, function)
 
 
 def _numpy(work: Workload) -> Call | None:
-    function = formulas.in_numpy().get(work.variant.name)
+    function = formulas.find(work.variant, formulas.in_numpy(), np)
     return None if work.backward or function is None else _forward(function, work.inputs)
 
 
@@ -112,7 +115,7 @@ def _onnxruntime(work: Workload) -> Call | None:
     if work.backward or work.dtype is BFLOAT16 or work.layout != "contiguous":
         return None
     module = torch.nn.Module()
-    function = work.variant.in_torch()
+    function = in_torch(work.variant)
     module.forward = lambda *xs: function(*xs)
     feed = {f"x{index}": each for index, each in enumerate(work.inputs)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

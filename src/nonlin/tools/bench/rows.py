@@ -125,7 +125,7 @@ def _cells(row: Row) -> dict[str, str]:
         cells["multiple of the peer's time"] = f"{row['multiple']:.2f}"
     if len(row["speedup"]) > 1:
         cells["fastest peer"] = str(row["fastest_peer"])
-    for key in ("saved_bytes", "peak_bytes"):
+    for key in ("saved_bytes", "peak_bytes", "peak_inputs"):
         if key in row:
             cells[key.replace("_", " ")] = ", ".join(f"{k} {v}" for k, v in row[key].items())
     return cells

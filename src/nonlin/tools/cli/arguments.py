@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from nonlin.catalog import find_variant
 from nonlin.dtypes import FLOAT64, FLOATS, DType, parse_dtype
 from nonlin.extras import require
+from nonlin.tools.own import find
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def explained(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-variant = explained(find_variant)
+variant = explained(find)
 dtype = explained(parse_dtype)
 
 

@@ -8,13 +8,13 @@ from dataclasses import asdict
 from tqdm import tqdm
 
 from nonlin import reports
-from nonlin.catalog import VARIANTS
-from nonlin.dtypes import FLOAT32, FLOATS
+from nonlin.catalog import TRIALS, VARIANTS, Variant
+from nonlin.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from nonlin.extras import require
 from nonlin.tools.audit.error_plot import plot
-from nonlin.tools.audit.errors import Check
-from nonlin.tools.audit.inputs import inputs_for
+from nonlin.tools.audit.inputs import Inputs, inputs_for, sampled
 from nonlin.tools.audit.measure import Finding, measure
+from nonlin.tools.audit.own_check import check_of
 from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.cli import arguments
 
@@ -24,40 +24,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--library", choices=("nonlin", "torch"), default="nonlin")
     parser.add_argument("--exhaustive", action="store_true", help="all 2^32 float32 inputs")
     parser.add_argument(
-        "--samples", type=arguments.count, help="default: 2^22 in float32, 4096 in float64"
+        "--samples",
+        type=arguments.count,
+        help="default: 2^22 in float32, 4096 in float64; fewer for your own",
     )
 
 
-def run(args: argparse.Namespace) -> int:
-    variants = [*args.activations, *args.activation] or list(VARIANTS.values())
+def report(args: argparse.Namespace) -> reports.Outcome:
+    named = [*args.activations, *args.activation] or list(VARIANTS.values())
+    variants = named + [t for t in TRIALS if t.activation in {each.activation for each in named}]
     dtypes = arguments.chosen_dtypes(args, list(FLOATS.values()))
     require("scipy", extra="audit")
     if args.plot:
-        plot(variants, dtypes[0] if args.dtype else FLOAT32, args.device, args.plot)
+        plot(named, dtypes[0] if args.dtype else FLOAT32, args.device, args.plot)
     subject = Subject(args.library, args.device)
-    inputs = {each: inputs_for(each, args.samples, exhaustive=args.exhaustive) for each in dtypes}
     checks = [
-        Check(variant, dtype, direction == "backward")
+        (check_of(variant, dtype, direction == "backward"), _inputs(args, variant, dtype))
         for variant in variants
         for dtype in dtypes
         for direction in args.direction
     ]
     findings = []
-    total = sum(inputs[check.dtype].blocks for check in checks)
+    total = sum(inputs.blocks for _, inputs in checks)
     with tqdm(total=total, unit="block", leave=False, disable=None) as bar:
-        for check in checks:
+        for check, inputs in checks:
             bar.set_description(f"{check.variant.name} {check.dtype}")
-            findings.append(measure(check, subject, inputs[check.dtype], bar.update))
+            findings.append(measure(check, subject, inputs, bar.update))
 
     facts = reports.machine(args.device, ["scipy", "mpmath", "torch"])
-    failed = sum(not finding.passed for finding in findings)
-    if args.json:
-        rows = [{**asdict(finding), "passed": finding.passed} for finding in findings]
-        print(reports.to_json("audit", {"library": args.library, "machine": facts, "rows": rows}))
-    else:
-        print(reports.describe(facts), _table(findings), sep="\n\n")
-        print(f"\n{args.library}: {len(findings) - failed} of {len(findings)} within the bounds")
-    return 1 if failed else 0
+    rows = list(map(asdict, findings))
+    passed = sum(finding.passed for finding in findings)
+    notes = [
+        f"{each.activation}, {each.dtype}, {each.direction}: {note}"
+        for each in findings
+        for note in each.notes
+    ]
+    verdict = f"{args.library}: {passed} of {len(findings)} within the bounds"
+    parts = [reports.describe(facts), _table(findings), "\n".join(notes), verdict]
+    content = {"library": args.library, "machine": facts, "rows": rows}
+    text = reports.to_json("audit", content) if args.json else "\n\n".join(filter(None, parts))
+    return reports.Outcome(text, rows, passed == len(findings))
+
+
+def run(args: argparse.Namespace) -> int:
+    return reports.show(report(args))
+
+
+def _inputs(args: argparse.Namespace, variant: Variant, dtype: DType) -> Inputs:
+    if variant.record:
+        return inputs_for(dtype, args.samples, exhaustive=args.exhaustive)
+    if args.exhaustive:
+        raise ValueError(f"{variant.name} is judged by mpmath, too slowly for --exhaustive")
+    return sampled(dtype, args.samples or (512 if dtype is FLOAT64 else 2048))
 
 
 def _table(findings: list[Finding]) -> str:

@@ -44,10 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    return reports.show(report(args))
+
+
+def report(args: argparse.Namespace) -> reports.Outcome:
     args.dtypes = arguments.chosen_dtypes(args, [FLOAT32] if args.plot else [FLOAT32, BFLOAT16])
     has_torch = importlib.util.find_spec("torch") is not None
     args.array = args.array or ("torch" if has_torch else "numpy")
-    peers = args.peer or ([args.array] if args.device == "cpu" else ["all"])
+    is_own = not all(each.record for each in (*args.activations, *args.activation))
+    usual = ["torch", "compile"] if is_own and has_torch else [args.array]
+    peers = args.peer or (usual if args.device == "cpu" else ["all"])
     available = list(PEERS) if args.device == "cpu" else ["torch", "compile"]
     args.peer = available if "all" in peers else peers
     if args.device != "cpu" and (args.array != "torch" or set(args.peer) - set(available)):
@@ -69,13 +75,15 @@ def run(args: argparse.Namespace) -> int:
         kind, text = "bench", rows.format_rows(content["rows"])
         packages = [_PACKAGES.get(name, name) for name in (args.array, *args.peer)]
     facts = {**reports.machine(args.device, packages), "threads": get_num_threads()}
-    if args.json:
-        print(reports.to_json(kind, {**content, "machine": facts}))
-    else:
-        print(f"{reports.describe(facts)}, {facts['threads']} threads", text, sep="\n\n")
+    text = f"{reports.describe(facts)}, {facts['threads']} threads\n\n{text}"
     if args.plot and not args.model:
         plot(content["rows"], args.plot)
-    return int(any(row.get("disagree") for row in content.get("rows", ())))
+    found = content.get("rows", [])
+    return reports.Outcome(
+        reports.to_json(kind, {**content, "machine": facts}) if args.json else text,
+        found,
+        passed=not any(row.get("disagree") for row in found),
+    )
 
 
 def _use_threads(threads: int | None, has_torch: bool) -> None:

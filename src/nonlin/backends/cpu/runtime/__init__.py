@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from nonlin.backends.cpu.runtime.job import UNIT, FrameField, JobField
 from nonlin.backends.cpu.runtime.pool import State, define_share
+from nonlin.backends.cpu.runtime.summing import define_sum_walk
 from nonlin.backends.cpu.runtime.walk import define_walk, prepare_loops
 from nonlin.backends.native.builder import Function
 from nonlin.backends.native.cpython import Python, forever
@@ -38,12 +39,17 @@ def define_run(module: ir.Module, walk: Function, share: Function) -> Function:
     frame = f.stack(FrameField.WORDS)
     frame[FrameField.JOB], frame[FrameField.LOOPS] = job, loops
     frame[FrameField.ARGUMENTS] = arguments
-    prepare_loops(f, loops)
-    units, grain = (loops[LoopsField.COUNT] + (UNIT - 1)) // UNIT, job[JobField.GRAIN]
+    steps, chosen = loops[LoopsField.STEPS], f.variable(job[JobField.WALK])
+    units, grain = (loops[LoopsField.COUNT] + (UNIT - 1)) // UNIT, f.variable(job[JobField.GRAIN])
+    with f.when(steps.equals(0)):
+        prepare_loops(f, loops)
+        chosen.set(f.address_of(walk))
+    with f.when(steps):
+        grain.set((grain + steps - 1) // steps)
     with f.when(units < grain * 2):
-        f.leave(f.call(walk, 0, units, frame))
+        f.leave(f.call(chosen, 0, units, frame))
     parallel_for = f.choose(team > 0xFFFF, team, f.address_of(share))
-    f.leave(f.call_int(parallel_for, 0, units, grain, f.address_of(walk), frame, team))
+    f.leave(f.call_int(parallel_for, 0, units, grain, chosen, frame, team))
     return f
 
 
@@ -53,7 +59,7 @@ def _define_launch(module: ir.Module, run: Function) -> None:
     py, (own, args, _) = Python(f), f.args
     job, loops = py.data(py.item(own, 0)), py.PyLong_AsVoidPtr(args[0])
     arguments = job.slot(JobField.WORDS)
-    with f.when(loops[LoopsField.COUNT] <= _UNITS_UNDER_GIL * UNIT):
+    with f.when(loops[LoopsField.COUNT] * (loops[LoopsField.STEPS] + 1) <= _UNITS_UNDER_GIL * UNIT):
         f.call(run, job, loops, arguments, 1)
         py.give(id(None))
     team = py.as_word(py.call(py.item(own, 1)))
@@ -80,3 +86,12 @@ def runtime() -> Runtime:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, ctypes.sizeof(state)))
     return Runtime(*code.addresses)
+
+
+@for_the_process
+def sum_walk() -> int:
+    module = ir.Module("summing")
+    define_sum_walk(module, host())
+    code = Code(str(module), "sum_walk")
+    forever(code)
+    return code.addresses[0]

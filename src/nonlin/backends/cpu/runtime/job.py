@@ -12,7 +12,11 @@ class JobField(IntEnum):
     LOOP = 0  # the address of the loop function
     GRAIN = 1  # the fewest units that are worth a thread
     INPUTS = 2
-    WORDS = 3
+    # The rest are 0 unless the loop sums.
+    WALK = 3  # the address of `sum_walk`
+    FINISH = 4  # the address of the function that turns running sums into results
+    MARKED = 5  # a bit for each operand: an input that is a mask, or an output that is summed
+    WORDS = 6
 
 
 class FrameField(IntEnum):
@@ -24,5 +28,7 @@ class FrameField(IntEnum):
     WORDS = 3
 
 
-def pack_job(loop: int, grain: int, inputs: int) -> bytes:
-    return struct.pack("3q", loop, grain, inputs)
+def pack_job(
+    loop: int, grain: int, inputs: int, summing: tuple[int, int, int] = (0, 0, 0)
+) -> bytes:
+    return struct.pack("6Q", loop, grain, inputs, *summing)

@@ -23,7 +23,7 @@ BLOCK = 512  # elements in a buffer
 TILE_WIDTH = BLOCK // TILE  # the longest rows of which a buffer holds enough to transpose
 CACHE_LINE = 64
 _PREFETCHED = 1024  # bytes at the start of a row
-_ENDLESS = 1 << 61
+ENDLESS = 1 << 61
 _BYTE = ir.IntType(8)
 
 
@@ -37,7 +37,7 @@ def define_walk(module: ir.Module, target: Target) -> Function:
     shape, depth = loops.slot(LoopsField.SHAPE), loops[LoopsField.DEPTH]
     position, end = f.variable(first * UNIT), f.minimum(last * UNIT, loops[LoopsField.COUNT])
     index = f.stack(depth + 1)
-    addresses, steps, ends = (f.stack(operands) for _ in range(3))
+    addresses, steps, ends, repeated = (f.stack(operands) for _ in range(4))
     buffers = (f.stack(operands * BLOCK + 8) + 63) & -64
 
     def record(operand: Word) -> Word:
@@ -52,6 +52,7 @@ def define_walk(module: ir.Module, target: Target) -> Function:
         size = record(operand)[OperandField.SIZE]
         staged.set(staged | record(operand)[OperandField.STRIDES].differs(size))
         masked.set(masked | size.equals(0))
+        repeated[operand] = 0
 
     def buffer(operand: Word) -> Word:
         return buffers.slot(operand * BLOCK)
@@ -63,6 +64,14 @@ def define_walk(module: ir.Module, target: Target) -> Function:
         with f.when(size.equals(0)):
             pair = base(operand) + position // 8, buffer(operand)
             _copy_bits(f, *(pair if outward else pair[::-1]), count)
+
+    def stage(operand: Word, count: Word, is_one_value: Word) -> None:
+        """Fill an input's buffer, unless it is still full of that broadcast element."""
+        strides = record(operand).slot(OperandField.STRIDES)
+        element = f.choose(is_one_value, locate(f, base(operand), strides, index, depth), 0)
+        with f.when(element.equals(0) | element.differs(repeated[operand])):
+            transfer(operand, count, outward=False)
+            repeated[operand] = f.choose(count.equals(BLOCK), element, 0)
 
     def whole_rows() -> Word:
         """Run the loop on each row that lies ahead in this plane, and give the elements done."""
@@ -114,7 +123,7 @@ def define_walk(module: ir.Module, target: Target) -> Function:
                 with f.when(direct.equals(0)):
                     addresses[operand] = buffer(operand)
                     with f.when(operand < inputs):
-                        transfer(operand, count, outward=False)
+                        stage(operand, count, in_row & size.differs(0) & strides[0].equals(0))
         f.call(job[JobField.LOOP], count, addresses, arguments)
         with f.count(inputs, operands) as operand:
             with f.when(addresses[operand].equals(buffer(operand))):
@@ -131,7 +140,7 @@ def define_walk(module: ir.Module, target: Target) -> Function:
     with f.count(0, depth) as axis:
         index[axis] = 0
     advance(f, index, shape, position)
-    with _default_float_mode(f, target), f.repeat(lambda: position < end):
+    with default_float_mode(f, target), f.repeat(lambda: position < end):
         done = f.variable(0)
         with f.when(by_rows & index[0].equals(0) & (shape[0] <= end - position)):
             done.set(whole_rows())
@@ -148,7 +157,7 @@ def prepare_loops(f: Function, loops: Word) -> None:
     shape = loops.slot(LoopsField.SHAPE)
     with f.when((loops[LoopsField.DEPTH] > 1) & (shape[0] % TILE_WIDTH).equals(0)):
         _cut_rows(f, loops)
-    shape[loops[LoopsField.DEPTH] - 1] = _ENDLESS
+    shape[loops[LoopsField.DEPTH] - 1] = ENDLESS
 
 
 def _cut_rows(f: Function, loops: Word) -> None:
@@ -195,7 +204,7 @@ def _copy_bits(f: Function, to: Word, source: Word, count: Word) -> None:
 
 
 @contextmanager
-def _default_float_mode(f: Function, target: Target) -> Iterator[None]:
+def default_float_mode(f: Function, target: Target) -> Iterator[None]:
     """Round to nearest and keep subnormals, then put back the thread's own mode and flags."""
     void = ir.VoidType()
     if target.is_x86:

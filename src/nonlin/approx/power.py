@@ -1,0 +1,111 @@
+"""Powers: a few products for a small whole exponent, and else exp2 of a double-length logarithm."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from functools import cache
+
+from nonlin.approx import blocks
+from nonlin.approx.blocks import polynomial, rounder, split, two_product
+from nonlin.approx.coefficients import ATANH_TAIL
+from nonlin.approx.logarithm import exponent_and_fraction, log
+from nonlin.dtypes import DType
+from nonlin.ir.composite import Composite
+from nonlin.ir.graph import ONE
+from nonlin.ir.value import Operand, Value, as_real, fma, rint, sqrt, two_sum, where
+
+_MOST_FACTORS = 16  # each can add half a ULP
+
+
+def as_written(x: Operand, y: Operand) -> Value:
+    """`x ** y`."""
+    exponent = as_real(y)
+    if exponent.op == "real" and exponent.attr % 1 == 0 and abs(exponent.attr) <= _MOST_FACTORS:
+        return _whole(int(exponent.attr))(x)
+    return sqrt(x) if exponent.op == "real" and exponent.attr == 0.5 else real_power(x, y)
+
+
+def accurate(x: Operand, y: Operand) -> Value:
+    exponent = as_real(y)
+    is_short = exponent.op == "real" and exponent.attr in (-1, 0, 1, 2, 3)
+    return as_written(x, y) if is_short else real_power(x, y)
+
+
+@cache
+def _whole(n: int) -> Composite:
+    def meaning(x: Value) -> Value:
+        result = Value(ONE)
+        for bit in f"{abs(n):b}":
+            result = result * result * x if bit == "1" else result * result
+        return 1 / result if n < 0 else result
+
+    def partials(x: Value) -> list[Operand]:
+        # The chain rule would meet 0 times infinity wherever one of the products overflows.
+        return [n * _whole(n)(x) / x if n < 0 else n and n * _whole(n - 1)(x)]
+
+    return Composite(f"power {n}", meaning=meaning, partials=partials)
+
+
+def _log2(dtype: DType, x: Value) -> tuple[Value, Value]:
+    """As a sum of two floats, since an exponent can magnify its error a thousandfold."""
+    k, m = exponent_and_fraction(dtype, x)
+    # log(m) = 2 s + 2 s^3 / 3 + ..., with s = (m - 1) / (m + 1).
+    f, (d, d_low) = m - 1, two_sum(m, 1)
+    inverse = 1 / d
+    s = f * inverse
+    s_low = fma(-s, d_low, fma(-s, d, f)) * inverse
+    z, z_low = two_product(s, s)
+    cube, cube_low = two_product(z, s)
+    third, third_low = split(dtype, Fraction(2, 3))
+    term, term_low = two_product(cube, third)
+    term_low = fma(fma(z_low, s, cube_low), third, term_low)
+    term_low = fma(cube, fma(z, polynomial(z, ATANH_TAIL[dtype]), third_low), term_low)
+    high = fma(s, 2, term)
+    low = (term - fma(s, -2, high)) + fma(s_low, fma(z, fma(z, 2, 2), 2), term_low)
+    rate, rate_low = split(dtype, blocks.LOG2_E)
+    scaled, scaled_low = two_product(high, rate)
+    total, total_low = two_sum(k, scaled)
+    rest = total_low + fma(low, rate, fma(high, rate_low, scaled_low))
+    whole = total + rest
+    return whole, rest - (whole - total)
+
+
+def _raised(dtype: DType, x: Value, y: Value, y_low: Value | None = None) -> Value:
+    """x to the power y + y_low, with the special cases of C's pow."""
+    a = abs(x)
+    high, low = _log2(dtype, a)
+    size = y * where(a == 0, -math.inf, where(a < math.inf, high, a))
+    # The last product rounds once into the subnormals, or overflows, as the true value does.
+    magic = where(size < 0, rounder(dtype, 64), rounder(dtype, -64))
+    s, q = blocks.exp2_parts(dtype, y, (high, low), magic)
+    if y_low is not None:
+        q = fma(y_low * high * math.log(2), q + 1, q)
+    result = fma(q, s, s) * where(size < 0, 2.0**-64, 2.0**64)
+    result = where(
+        size > dtype.bias + 2, math.inf, where(size < -dtype.bias - dtype.digits - 2, 0, result)
+    )
+    result = where(a == 1, where(y == y, 1, y), where(a == a, result, a))
+    is_whole = rint(y) == y if y_low is None else (rint(y) == y) & (rint(y_low) == y_low)
+    is_odd = is_whole & (rint(y * 0.5) != y * 0.5)
+    result = where(is_odd, blocks.with_sign_of(dtype, result, x), result)
+    result = where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    return where((y == 0) | (x == 1), 1, result)
+
+
+def _lower_slope(dtype: DType, x: Value, y: Value) -> Value:
+    less, rest = two_sum(y, -1)
+    return where(y == 0, 0, y * _raised(dtype, x, less, where(abs(y) < math.inf, rest, 0)))
+
+
+def _partials(x: Value, y: Value) -> list[Value]:
+    return [_slope(x, y), where((x == 0) & (y >= 0), 0, real_power(x, y) * log(x))]
+
+
+real_power: Composite = Composite("pow", arity=2, partials=_partials, lowering=_raised)
+_slope = Composite(
+    "pow_slope",
+    arity=2,
+    meaning=lambda x, y: where(y == 0, 0, y * real_power(x, y - 1)),
+    lowering=_lower_slope,
+)

@@ -1,0 +1,208 @@
+"""Functions of a parameter times x. Rounding that product would cost a ULP for each unit of it."""
+
+from __future__ import annotations
+
+import math
+
+from nonlin.approx import blocks
+from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, joined, polynomial, rounder
+from nonlin.approx.coefficients import ATANH, EXPM1, TANH_REMAINDER
+from nonlin.approx.exponential import exp, expm1
+from nonlin.approx.logarithm import log1p
+from nonlin.approx.logistic import (
+    raised_square,
+    root_of_decay,
+    sigmoid,
+    softplus,
+    tanh,
+    tanh_remainder,
+    tanh_slope,
+)
+from nonlin.dtypes import DType
+from nonlin.ir.composite import Composite
+from nonlin.ir.value import Value, clamp, fma, where
+
+
+def _raised_decay(dtype: DType, x: Value, rate: tuple[Value, Value], u: Value) -> Value:
+    """2^HEADROOM exp(-|u|), where `rate` is that of u = |x| times a negative factor."""
+    raised = joined(blocks.exp2_parts(dtype, abs(x), rate, rounder(dtype, HEADROOM)))
+    return where(abs(u) > (dtype.bias + HEADROOM - 3) * math.log(2), 0, raised)
+
+
+def _product_decay(dtype: DType, x: Value, factor: Value) -> Value:
+    size = where(abs(factor) > dtype.largest / 2, dtype.largest / 2, abs(factor))
+    return _raised_decay(dtype, x, blocks.rate_times(dtype, -size), factor * x)
+
+
+def _lower_softplus(dtype: DType, x: Value, beta: Value, inverse: Value) -> Value:
+    raised = _product_decay(dtype, x, beta)
+    s = raised / (raised + 2 * RAISE)
+    z = s * s
+    series = polynomial(z, [each * RAISE for each in ATANH[dtype]])
+    logarithm = fma(s, fma(z, series, -raised), raised)
+    return fma(logarithm, inverse * LOWER, where(beta * x > 0, x, 0))
+
+
+def _softplus(x: Value, beta: Value, inverse: Value) -> Value:
+    u = beta * x
+    return where(u > 0, x, 0) + log1p(exp(where(u > 0, -u, u))) * inverse
+
+
+def _softplus_partials(x: Value, beta: Value, inverse: Value) -> list[Value | float]:
+    far = -abs(clamp(beta * x, -FAR, FAR))
+    return [
+        sigmoid_of_product(x, beta),
+        (far * sigmoid(far) - softplus(far)) * inverse * inverse,
+        0,
+    ]
+
+
+def _lower_sigmoid(dtype: DType, x: Value, factor: Value) -> Value:
+    raised = _product_decay(dtype, x, factor)
+    return where(factor * x > 0, RAISE, raised) / (raised + RAISE)
+
+
+def _lower_gated(dtype: DType, x: Value, factor: Value) -> Value:
+    raised = _product_decay(dtype, x, factor)
+    tail = where(raised == 0, 0, x * raised)
+    return where(factor * x > -1, x * _lower_sigmoid(dtype, x, factor), tail / (raised + RAISE))
+
+
+def _gated(x: Value, factor: Value) -> Value:
+    root = root_of_decay(clamp(factor * x, -FAR, FAR))
+    return where(factor * x > 0, x, where(factor * x < -FAR, 0, x) * root * root) / (
+        1 + root * root
+    )
+
+
+def _gated_slope(x: Value, factor: Value) -> Value:
+    u = clamp(factor * x, -FAR, FAR)
+    root = root_of_decay(u)
+    e = root * root
+    return where(u > 0, 1 + e * (1 + u), (e + (1 + u)) * root * root) / ((1 + e) * (1 + e))
+
+
+def _lower_gated_slope(dtype: DType, x: Value, factor: Value) -> Value:
+    raised, v = _product_decay(dtype, x, factor), where(abs(factor * x) > FAR, 0, fma(factor, x, 1))
+    numerator = where(factor * x < 0, raised * fma(raised, LOWER, v), fma(raised, v, RAISE))
+    return numerator / raised_square(raised)
+
+
+def _gated_partials(x: Value, factor: Value) -> list[Value]:
+    held = where(abs(factor * x) > FAR, 0, x)
+    return [_gated_slope_of(x, factor), held * held * tanh_slope(factor * held * 0.5) * 0.25]
+
+
+def _lower_exp_of_ratio(dtype: DType, x: Value, divisor: Value) -> Value:
+    u = x * (1 / divisor)
+    magic = where(u < 0, rounder(dtype, 64), rounder(dtype, -64))
+    scaled = joined(blocks.exp2_parts(dtype, x, blocks.rate_over(dtype, divisor), magic))
+    result = where(abs(u) > blocks.tail_limit(dtype), where(u < 0, 0, math.inf), scaled)
+    return result * where(u < 0, 2.0**-64, 2.0**64)
+
+
+def _lower_relaxed(dtype: DType, x: Value, alpha: Value) -> Value:
+    u = x / alpha
+    grown = expm1.lowering(dtype, u)  # type: ignore[misc]
+    # What the division lost counts where the exponential is large, and all of it if u underflows.
+    lost = where(abs(u) < FAR / 2, fma(-u, alpha, x), 0)
+    return where(
+        abs(u) < dtype.epsilon / 4,
+        x,
+        fma(alpha, grown, where(grown < math.inf, fma(grown, lost, lost), 0)),
+    )
+
+
+def _relaxed_partials(x: Value, alpha: Value) -> list[Value]:
+    u = clamp(x / alpha, -FAR, FAR)
+    near = exp_remainder(u, 1, 0) - u * expm1(u)  # as written below, it would cancel
+    return [exp_of_ratio(x, alpha), where(abs(u) < 1, near, expm1(u) - u * exp(u))]
+
+
+def _ratio_decay(dtype: DType, x: Value, cap: Value) -> Value:
+    """2^HEADROOM exp(-2 |x / cap|)."""
+    return _raised_decay(dtype, x, blocks.rate_over(dtype, abs(cap) * -0.5), x * (2 / cap))
+
+
+def _lower_capped(dtype: DType, x: Value, cap: Value) -> Value:
+    u, raised = x * (1 / cap), _ratio_decay(dtype, x, cap)
+    z = u * u
+    near = fma(z * -polynomial(z, TANH_REMAINDER[dtype]), abs(x), abs(x))
+    far = fma(raised / (raised + RAISE), abs(cap) * -2, abs(cap))
+    return blocks.with_sign_of(dtype, where(z < 0.5, near, far), x)
+
+
+def _lower_capped_slope(dtype: DType, x: Value, cap: Value) -> Value:
+    raised = _ratio_decay(dtype, x, cap)
+    return 4 * raised / raised_square(raised)
+
+
+def _capped_partials(x: Value, cap: Value) -> list[Value]:
+    u = clamp(x / cap, -FAR, FAR)
+    near = u * tanh(u) * tanh(u) - tanh_remainder(u)  # as written below, it would cancel
+    return [_capped_slope(x, cap), where(abs(u) < 1, near, tanh(u) - u * _capped_slope(x, cap))]
+
+
+def _lower_exp_remainder(dtype: DType, x: Value, gain: Value, slope: Value) -> Value:
+    # With exp(x) = s (1 + r + r^2 p), the terms that can cancel are joined first and exactly.
+    held = blocks.at_least(x, -blocks.saturation(dtype) * 2)
+    rounded = fma(held, float(blocks.LOG2_E), rounder(dtype))
+    n, (high, low) = rounded - rounder(dtype), blocks.split(dtype, -blocks.LN2)
+    r, scale = fma(n, low, fma(n, high, held)), gain * blocks.power_of_two(dtype, rounded)
+    line = where(slope == gain, -gain, fma(slope - gain, x, -gain))
+    linear = where(n == 0, slope * x, fma(scale, r, line + scale))
+    return fma(scale * r * polynomial(r, EXPM1[dtype]), r, linear)
+
+
+def _exp_remainder(x: Value, gain: Value, slope: Value) -> Value:
+    return gain * expm1(x) + where(slope == gain, 0, (slope - gain) * x)
+
+
+sigmoid_of_product = Composite(
+    "sigmoid_of_product", arity=2, meaning=lambda x, k: sigmoid(k * x), lowering=_lower_sigmoid
+)
+# log(1 + exp(beta x)) / beta. The third argument is 1 / beta, and the second's partial covers it.
+softplus_of_product = Composite(
+    "softplus_of_product",
+    arity=3,
+    meaning=_softplus,
+    partials=_softplus_partials,
+    lowering=_lower_softplus,
+)
+_gated_slope_of = Composite(
+    "gated_slope", arity=2, meaning=_gated_slope, lowering=_lower_gated_slope
+)
+# x sigmoid(factor x)
+gated = Composite("gated", arity=2, meaning=_gated, partials=_gated_partials, lowering=_lower_gated)
+exp_of_ratio = Composite(
+    "exp_of_ratio", arity=2, meaning=lambda x, d: exp(x / d), lowering=_lower_exp_of_ratio
+)
+# alpha expm1(x / alpha)
+relaxed = Composite(
+    "relaxed",
+    arity=2,
+    meaning=lambda x, alpha: alpha * expm1(x / alpha),
+    partials=_relaxed_partials,
+    lowering=_lower_relaxed,
+)
+_capped_slope = Composite(
+    "capped_slope",
+    arity=2,
+    meaning=lambda x, cap: tanh_slope(x / cap),
+    lowering=_lower_capped_slope,
+)
+capped = Composite(
+    "capped",
+    arity=2,
+    meaning=lambda x, cap: cap * tanh(x / cap),
+    partials=_capped_partials,
+    lowering=_lower_capped,
+)
+# gain (expm1(x) - x) + slope x, for x < 1
+exp_remainder: Composite = Composite(
+    "exp_remainder",
+    arity=3,
+    meaning=_exp_remainder,
+    partials=lambda x, gain, slope: [gain * expm1(x) + slope, exp_remainder(x, 1, 0), x],
+    lowering=_lower_exp_remainder,
+)

@@ -1,0 +1,77 @@
+"""The commands `audit` and `bench` as functions."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any, NoReturn
+
+from nonlin.backends.threads import get_num_threads, set_num_threads
+from nonlin.core import Activation
+from nonlin.reports import Outcome
+from nonlin.tools import own
+from nonlin.tools.cli import audit_command, bench_command
+
+
+def audit(*activations: Activation | str, **options: Any) -> Outcome:
+    """Measure error, as `nonlin audit` does. Its options are keywords, such as `dtype="float32"`.
+
+    The result prints as the command's table, and has `rows` and `passed`.
+    """
+    return audit_command.report(_arguments(audit_command, "audit", activations, options))
+
+
+def bench(*activations: Activation | str, **options: Any) -> Outcome:
+    """Measure speed, as `nonlin bench` does. Its options are keywords, such as `size=2**20`.
+
+    The result prints as the command's table, and has `rows` and `passed`.
+    """
+    args = _arguments(bench_command, "bench", activations, options)
+    with ExitStack() as restore:
+        restore.callback(set_num_threads, get_num_threads())
+        if hasattr(os, "sched_getaffinity"):
+            restore.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+        return bench_command.report(args)
+
+
+class _Raising(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{self.prog}: {message}")
+
+
+def _arguments(
+    command: ModuleType, name: str, activations: tuple[Any, ...], options: dict[str, Any]
+) -> argparse.Namespace:
+    """Keywords go through the command's own parser, so the two cannot come to differ."""
+    parser = _Raising(prog=f"nonlin {name}", add_help=False)
+    command.add_arguments(parser)
+    known = {each.dest: each for each in parser._actions if each.option_strings}
+    named = options.pop("activation", ())
+    words = []
+    for key, value in options.items():
+        if key not in known:
+            raise TypeError(f"{name} has no option {key!r}; choose from {', '.join(known)}")
+        if value is not None and value is not False:
+            words.append(known[key].option_strings[-1])
+            words += [] if value is True else map(_word, _several(value))
+    args = parser.parse_args(words)
+    args.activations = [
+        own.find(each) if isinstance(each, str) else own.variant_of(each)
+        for each in (*activations, *_several(named))
+    ]
+    return args
+
+
+def _several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | range) else [value]
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(getattr(value, "__name__", value)).removeprefix("torch.")

@@ -1,0 +1,71 @@
+"""Forward plus backward of formulas whose parameters are learned."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nonlin.core import activation
+from nonlin.definitions import activations
+from nonlin.extras import require
+from nonlin.tools.bench.rows import Row, compare, label_of
+from nonlin.tools.bench.timing import Call
+
+
+def learned(rounds: int) -> list[Row]:
+    torch = require("torch", extra="torch")
+
+    def dyt(x: Any, alpha: Any, gamma: Any, beta: Any) -> Any:
+        return gamma * torch.tanh(alpha * x) + beta
+
+    def bias_gelu(x: Any, bias: Any) -> Any:
+        return torch.nn.functional.gelu(x + bias)
+
+    def snake(x: Any, alpha: Any) -> Any:
+        return x + (alpha + 1e-9).reciprocal() * torch.sin(alpha * x).pow(2)
+
+    cases: list[tuple[Callable[..., Any], Any, list[tuple[int, ...]]]] = [
+        (dyt, activation(dyt), [(2048, 1024), (1,), (1024,), (1024,)]),
+        (bias_gelu, activation(bias_gelu), [(2048, 1024), (1024,)]),
+        (snake, activations["snake"], [(8, 256, 1024), (1, 256, 1)]),
+    ]
+    rows = []
+    for name, (plain, fused, shapes) in itertools.product(("float32", "bfloat16"), cases):
+        dtype = getattr(torch, name)
+        x, incoming = torch.randn(2, *shapes[0], dtype=dtype).unbind()
+        parameters = [torch.rand(each, dtype=dtype) + 0.5 for each in shapes[1:]]
+        tensors = [each.clone().requires_grad_() for each in (x, *parameters)]
+        torch.compiler.reset()
+        ours, eager, compiled = (
+            _step(torch, each, tensors, incoming)
+            for each in (fused, plain, torch.compile(plain, dynamic=False))
+        )
+        label = label_of(plain.__name__, name, x.numel(), "both")
+        row = compare(label, ours, {"torch": eager, "compile": compiled}, {}, rounds)
+        calls = {"nonlin": ours, "torch": eager, "compile": compiled}
+        row["peak_inputs"] = {k: round(peak_bytes(v) / x.nbytes, 2) for k, v in calls.items()}
+        rows.append(row)
+    return rows
+
+
+def _step(torch: Any, function: Callable[..., Any], tensors: list[Any], incoming: Any) -> Call:
+    return lambda: torch.autograd.grad(function(*tensors), tensors, incoming)[0]
+
+
+def peak_bytes(call: Call) -> int:
+    """The most that PyTorch's allocator holds during the call, beyond what it held before."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    profiler = require("torch", extra="torch").profiler
+    with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        call()
+    with tempfile.TemporaryDirectory() as folder:
+        run.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        events = json.loads(path.read_text())["traceEvents"]
+    changes = sorted((e["ts"], e["args"]["Bytes"]) for e in events if e["name"] == "[memory]")
+    peak: int = max(itertools.accumulate(size for _, size in changes))
+    return peak

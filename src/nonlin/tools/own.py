@@ -1,0 +1,123 @@
+"""A user's own definition in the tools: finding it, and running it as plain PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import runpy
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from nonlin.catalog import Variant, find_variant
+from nonlin.core import Activation
+from nonlin.dtypes import FLOATS
+from nonlin.extras import require
+
+_EXAMPLE = 0.5  # for a parameter with no default; the variant's name shows it
+
+
+def find(spelling: str) -> Variant:
+    """A built-in's name, `package.module:name` or `file.py:name`."""
+    place, colon, name = spelling.rpartition(":")
+    if not colon:
+        return find_variant(spelling)
+    is_file = place.endswith(".py")
+    if is_file and not Path(place).is_file():
+        raise ValueError(f"there is no file {place!r}")
+    folder = str(Path(place).parent) if is_file else os.getcwd()
+    sys.path.insert(0, folder)  # as Python itself would, for a script or for -m
+    try:
+        if is_file:
+            scope: Any = SimpleNamespace(**runpy.run_path(place, run_name=Path(place).stem))
+        else:
+            scope = importlib.import_module(place)
+    except Exception as error:
+        raise ValueError(f"{place} does not load: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+    try:
+        return variant_of(reduce(getattr, name.split("."), scope))
+    except AttributeError:
+        there = [key for key, each in vars(scope).items() if isinstance(each, Activation)]
+        raise ValueError(f"{place} has no {name!r}; its activations are {there}") from None
+    except TypeError as error:
+        raise ValueError(f"{spelling}: {error}") from error
+
+
+def variant_of(activation: Any) -> Variant:
+    if not isinstance(activation, Activation):
+        raise TypeError(f"{activation!r} is no activation; decorate it with @nonlin.activation")
+    definition = activation._definition
+    if definition.is_builtin:
+        return find_variant(definition.name)
+    required = [each for each in definition.parameters if each.is_required]
+    choices = {each.name: each.choices[0] for each in required if each.choices}
+    name = "_".join([definition.name, *map(str, choices.values())])
+    variant = Variant(name, activation, choices, choices)
+    variant = variant.with_values({each.name: _EXAMPLE for each in required if not each.choices})
+    variant.bound()  # traces it, so that a mistake shows before any work
+    return variant
+
+
+def in_torch(variant: Variant) -> Callable[..., Any]:
+    """The same formula, one PyTorch operation at a time."""
+    if variant.record:
+        return variant.in_torch()
+    torch = require("torch", extra="torch")
+    definition, values = variant.activation._definition, variant.values
+    function, names = definition.function, [each.name for each in definition.inputs]
+    formula, scalars = variant.bound()
+
+    def as_written(*tensors: Any) -> Any:
+        return function(**dict(zip(names, tensors, strict=True)), **values)
+
+    # One that is spelled for PyTorch runs as it is. Any other is replayed from its graph.
+    if not formula.overrides_derivative:
+        with suppress(TypeError, RuntimeError, ValueError), warnings.catch_warnings(action="error"):
+            trial = as_written(*(torch.ones(2, requires_grad=True) for _ in names))
+            if isinstance(trial, torch.Tensor) and trial.requires_grad and _is_plain(trial.grad_fn):
+                return as_written
+    return _replayed(torch, formula, scalars)
+
+
+def _is_plain(last: Any) -> bool:
+    """Whether an autograd graph has none of our kernels, which a peer must not borrow."""
+    nodes = [last] * (last is not None)
+    for node in nodes:
+        nodes += {each for each, _ in node.next_functions if each and each not in nodes}
+    return not any("Activation" in node.name() for node in nodes)
+
+
+def _replayed(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callable[..., Any]:
+    from nonlin.frontends.torch.replay import library_for
+
+    def prepared(part: Any) -> Callable[..., Any]:
+        constants = {name: part.constants(scalars, each) for name, each in FLOATS.items()}
+
+        def run(*tensors: Any) -> Any:
+            like = tensors[0]
+            name = str(like.dtype).removeprefix("torch.")
+            results = part.replay(library_for(like), tensors, constants[name], FLOATS[name])
+            return tuple(each.expand_as(like) for each in results)
+
+        return run
+
+    forward, backward = prepared(formula), prepared(formula.vjp(tuple(range(formula.arity))))
+
+    class Supplied(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(ctx: Any, *tensors: Any) -> Any:
+            ctx.save_for_backward(*tensors)
+            return forward(*tensors)[0]
+
+        @staticmethod
+        def backward(ctx: Any, incoming: Any) -> Any:
+            return backward(*ctx.saved_tensors, incoming)
+
+    return Supplied.apply if formula.overrides_derivative else lambda *xs: forward(*xs)[0]

@@ -1,0 +1,166 @@
+"""Angles, rounding and powers; results of another dtype; derivatives by name."""
+
+import mpmath
+import numpy as np
+import pytest
+import torch
+from support.arrays import all_values, assert_same_bits, numpy_dtype, sample, to_numpy, to_torch
+
+import nonlin
+from nonlin import ops
+from nonlin.dtypes import FLOATS
+from nonlin.tools.audit.errors import distance_and_unit
+from nonlin.tools.audit.inputs import inputs_for
+from nonlin.tools.audit.truth import split
+from nonlin.tools.bench.learned import peak_bytes
+
+wide_dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"])
+
+
+def worst_error(result, function, *arrays):
+    dtype = FLOATS[result.dtype.name]
+    with mpmath.workprec(150), np.errstate(all="ignore"):
+        rows = zip(*(each.tolist() for each in arrays), strict=True)
+        truth = split([function(*map(mpmath.mpf, row)) for row in rows])
+        distance, unit = distance_and_unit(result.astype(np.float64), truth, dtype)
+    return (distance / unit).max()
+
+
+@wide_dtypes
+@pytest.mark.parametrize("name", ["sin", "cos", "atan"])
+def test_angles_of_any_size(name, dtype):
+    near_roots = np.pi / 2 * np.concatenate([np.arange(1, 200), 7 ** np.arange(3, 21)])
+    # The floats that come nearest to a multiple of pi / 2.
+    hardest = {"float32": 16367173 * 2.0**72, "float64": 6381956970095103 * 2.0**797}[dtype]
+    x = np.concatenate([inputs_for(FLOATS[dtype], 512).block(n) for n in range(4)])
+    x = np.concatenate([x[np.isfinite(x)], near_roots, [hardest, 2 * hardest]]).astype(dtype)
+    function = nonlin.activation(lambda x: getattr(ops, name)(x))
+    assert worst_error(function(x), getattr(mpmath, name), x) <= 2.5
+    assert_same_bits(function(x)[:200], np.concatenate([function(x[[i]]) for i in range(200)]))
+    special = np.array([np.inf, -np.inf, np.nan, 0.0, -0.0], dtype)
+    assert_same_bits(function(special), getattr(torch, name)(to_torch(special)))
+
+
+@wide_dtypes
+def test_powers(dtype):
+    random, power = np.random.default_rng(0), nonlin.activation(lambda x, y: ops.pow(x, y))
+    bias = FLOATS[dtype].bias
+    x = np.concatenate([2 ** random.uniform(-bias, bias, 500), 1 + random.normal(0, 0.01, 500)])
+    y = (random.uniform(-bias, bias, 1000) / np.log2(x)).astype(dtype)
+    x = x.astype(dtype)
+    assert worst_error(power(x, y), mpmath.power, x, y) <= 4
+    special = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, np.inf, -np.inf, np.nan]
+    x, y = (each.astype(dtype) for each in np.meshgrid(special, special))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(power(x, y), np.power(x, y), rtol=4 * FLOATS[dtype].epsilon)
+
+
+@pytest.mark.parametrize("exponent", [-5, -2, -1, 3, 7, -0.5, 2.5])
+def test_a_powers_gradient_overflows_and_vanishes_as_the_true_one_does(exponent):
+    x = np.array([1e10, 1e-12, 1e30, 1e-30, 3], np.float32)
+    with np.errstate(over="ignore"):
+        right = (exponent * x.astype(np.float64) ** (exponent - 1)).astype(np.float32)
+    got = nonlin.activation(lambda x: x**exponent).backward(1.0, x)
+    np.testing.assert_allclose(got, right, rtol=1e-6, atol=1e-38)
+    assert (np.signbit(got) == np.signbit(right)).all()
+
+
+@pytest.mark.parametrize("name", ["floor", "round"])
+def test_rounding_is_exact_and_flat(name):
+    function = nonlin.activation(lambda x: getattr(ops, name)(x))
+    x = np.concatenate([all_values("float16").astype(np.float32), np.float32([8388607.5, 3e38])])
+    assert_same_bits(function(x), getattr(torch, name)(to_torch(x)))
+    assert not function.backward(1.0, x[np.isfinite(x)]).any()
+
+
+def test_softplus_does_not_overflow_in_its_product():
+    x = np.float32([3e38, -3e38])
+    assert nonlin.softplus(x, 2, np.inf).tolist() == [x[0], 0]
+    assert nonlin.softplus(x, -2, np.inf).tolist() == [0, x[1]]
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, to_torch], ids=["numpy", "torch"])
+def test_a_result_of_another_dtype_is_rounded_once(wrap):
+    def named(name):
+        return numpy_dtype(name) if wrap is np.asarray else getattr(torch, name)
+
+    narrow = all_values("bfloat16")
+    wide = nonlin.softcap(wrap(narrow), 30.0, dtype=named("float32"))
+    assert_same_bits(wide, nonlin.softcap(narrow.astype(np.float32), 30.0))
+    # By way of float32, this would round to a tie and then down.
+    x = wrap(np.array([1 + 2.0**-11 + 2.0**-40]))
+    assert to_numpy(nonlin.relu(x, dtype=named("float16"))).tolist() == [1 + 2.0**-10]
+    with pytest.raises((TypeError, ValueError), match="int32"):
+        nonlin.relu(x, dtype=named("int32"))
+
+
+def test_a_wider_result_trains_with_no_copy_of_the_input():
+    x = to_torch(sample(1 << 16, "bfloat16")).requires_grad_()
+    assert peak_bytes(lambda: nonlin.softcap(x, dtype=torch.float32)) == 2 * x.nbytes
+    dy = torch.randn(x.shape)
+    (ours,) = torch.autograd.grad(nonlin.softcap(x, dtype=torch.float32), x, dy)
+    assert_same_bits(ours, torch.autograd.grad(nonlin.softcap(x.float()), x, dy)[0])
+
+
+def test_a_definition_keeps_its_own_dtype_argument():
+    assert nonlin.activation(lambda x, dtype=2.0: x * dtype)(np.ones(1), dtype=3.0) == 3
+
+
+def test_a_derivative_by_name_covers_parameters_and_leaves_the_rest():
+    jump = nonlin.activation(lambda x, cut=0.5, gain=1.0: gain * ops.where(x > cut, x, 0))
+    jump.derivative(lambda x, cut, gain: {"cut": ops.where(abs(x - cut) < 0.5, -cut, 0)})
+    x = torch.tensor([0.0, 0.75, 1.25, 3], requires_grad=True)
+    cut, gain = torch.tensor(1.0, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+    jump(x, cut, gain).sum().backward()
+    assert (x.grad.tolist(), cut.grad, gain.grad) == ([0, 0, 2, 2], -2, 4.25)
+    jump.derivative(lambda x, cut, gain: {"cutt": x})
+    with pytest.raises(TypeError, match=r"'cutt'.*'cut'"):
+        jump(x, cut, gain).sum().backward()
+
+
+def test_a_very_long_definition_is_still_right():
+    """Long enough to be compiled in parts, by the quick register allocator."""
+
+    def chain(x):
+        for _ in range(400):
+            x = torch.tanh(x)
+        return x
+
+    x = to_torch(sample(100, "float64")).requires_grad_()
+    found = [torch.autograd.grad(f(x).sum(), x)[0] for f in (nonlin.activation(chain), chain)]
+    torch.testing.assert_close(*found, rtol=1e-8, atol=1e-16)
+
+
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("softcap", lambda x, k: k * mpmath.tanh(x / k)),
+        ("celu", lambda x, k: k * mpmath.expm1(x / k)),
+    ],
+)
+@pytest.mark.parametrize("scale", [0.5, 30, 1000, -3])
+def test_the_gradient_of_a_scale_does_not_cancel_near_zero(name, formula, scale):
+    x = -np.geomspace(1e-3, 5, 40, dtype=np.float32)
+    with mpmath.workprec(200):
+        right = [float(mpmath.diff(lambda k, x=x: formula(x, k), scale)) for x in x.tolist()]
+    got = getattr(nonlin, name).backward(1.0, x, np.full_like(x, scale))[1]
+    np.testing.assert_allclose(got, right, rtol=3e-6)
+
+
+def test_softplus_with_the_largest_beta():
+    np.testing.assert_allclose(nonlin.softplus(np.float32([0, -1, 1]), 3e38), [0, 0, 1], atol=1e-38)
+
+
+@pytest.mark.parametrize("alpha", [0, 1e-39, 1e-25, 1e-12])
+def test_a_snake_with_next_to_no_alpha_is_a_line(alpha):
+    x, alpha = np.float32([1, -2]), np.full(2, alpha, np.float32)
+    assert nonlin.snake(x, alpha).tolist() == [1, -2]
+    np.testing.assert_allclose(nonlin.snake.backward(1.0, x, alpha), [[1, 1], [1, 4]], rtol=1e-6)
+
+
+def test_a_bad_number_is_refused_beside_an_array_parameter():
+    x = np.ones(2)
+    with pytest.raises(ValueError, match="beta must be"):
+        nonlin.snake_beta(x, x, 0.0)
+    with pytest.raises(ValueError, match="limit must not"):
+        nonlin.clamped_swiglu(x, x, -1.0, x)
