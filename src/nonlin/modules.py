@@ -81,7 +81,7 @@ def _forward(name: str, base: Any, runs: Any, inputs: Any, passed: Any, defaults
     lines = [f"def forward(self, {', '.join(declared)}):"]
     if base is not nn.Module and base not in _WRITTEN_OUT:
         # Exporters get torch.nn's own operator, which their back ends know by name.
-        lines += ["    if (is_exporting() or is_tracing()) and suits(self, input, defaults):"]
+        lines += ["    if (is_exporting() or is_tracing()) and suits(self, input, held, defaults):"]
         lines += ["        return base.forward(self, input)"]
     lines += [f"    return runs({', '.join([*names, *(f'{k}={v}' for k, v in passed.items())])})"]
     scope = {"is_exporting": is_exporting, "is_tracing": is_tracing, "suits": _suits_namesake}
@@ -89,7 +89,7 @@ def _forward(name: str, base: Any, runs: Any, inputs: Any, passed: Any, defaults
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # for inspect
     exec(
         compile(text, file, "exec"),
-        made := {**scope, "base": base, "runs": runs, "defaults": defaults},
+        made := {**scope, "base": base, "runs": runs, "held": tuple(passed), "defaults": defaults},
     )
     forward: Any = made["forward"]
     forward.__module__, forward.__qualname__ = "nonlin.nn", f"{name}.forward"
@@ -115,14 +115,13 @@ def _construction(base: Any, inherited: Any, own: Any, defaults: Any) -> dict[st
     return {"__init__": __init__, "extra_repr": extra_repr}
 
 
-def _suits_namesake(module: nn.Module, x: Tensor, defaults: dict[str, Any]) -> bool:
+def _suits_namesake(
+    module: nn.Module, x: Tensor, names: tuple[str, ...], defaults: dict[str, Any]
+) -> bool:
     if isinstance(module, nn.PReLU):
         return module.weight.dtype == x.dtype
-    held = vars(module)
-    if any(
-        isinstance(each, Tensor)
-        for each in (*held.values(), *module.parameters(), *module.buffers())
-    ):
+    held = {name: getattr(module, name) for name in names}
+    if any(isinstance(each, Tensor) for each in held.values()):
         return False
     has_no_gradient = held.get("inplace") and held.get("negative_slope", 0) < 0
     return x.is_floating_point() and not has_no_gradient and _is_usual(module, defaults)
