@@ -90,11 +90,10 @@ class Variant:
         )
         if name == "prelu":
             return lambda x: functional.prelu(x, x.new_full((1,), parameters["weight"]))
-        spelled = SimpleNamespace(**{**vars(functional), **vars(torch)})
-        function = self.written_out(spelled)
-        if function or not parameters:
-            return function or getattr(spelled if name in _IN_TORCH_ITSELF else functional, name)
-        return lambda x: getattr(functional, name)(x, **parameters)
+        if written := self.written_out(SimpleNamespace(**{**vars(functional), **vars(torch)})):
+            return written
+        function = getattr(torch if name in _IN_TORCH_ITSELF else functional, name)
+        return (lambda x: function(x, **parameters)) if parameters else function
 
 
 def _variants_of(activation: Activation) -> list[Variant]:

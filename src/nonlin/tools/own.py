@@ -95,20 +95,23 @@ def _is_plain(last: Any) -> bool:
 
 
 def _replayed(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callable[..., Any]:
+    from nonlin.frontends.torch.plans import FROM_TORCH
     from nonlin.frontends.torch.replay import library_for
 
     def prepared(part: Any) -> Callable[..., Any]:
-        constants = {name: part.constants(scalars, each) for name, each in FLOATS.items()}
+        constants = {each: part.constants(scalars, each) for each in FLOATS.values()}
 
         def run(*tensors: Any) -> Any:
-            like = tensors[0]
-            name = str(like.dtype).removeprefix("torch.")
-            results = part.replay(library_for(like), tensors, constants[name], FLOATS[name])
+            like, dtype = tensors[0], FROM_TORCH[tensors[0].dtype]
+            results = part.replay(library_for(like), tensors, constants[dtype], dtype)
             return tuple(each.expand_as(like) for each in results)
 
         return run
 
-    forward, backward = prepared(formula), prepared(formula.vjp(tuple(range(formula.arity))))
+    forward = prepared(formula)
+    if not formula.overrides_derivative:
+        return lambda *tensors: forward(*tensors)[0]
+    backward = prepared(formula.vjp(tuple(range(formula.arity))))
 
     class Supplied(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
@@ -120,4 +123,4 @@ def _replayed(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callable[
         def backward(ctx: Any, incoming: Any) -> Any:
             return backward(*ctx.saved_tensors, incoming)
 
-    return Supplied.apply if formula.overrides_derivative else lambda *xs: forward(*xs)[0]
+    return lambda *tensors: Supplied.apply(*tensors)

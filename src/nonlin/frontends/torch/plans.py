@@ -109,11 +109,12 @@ def plan(task: Task, tensors: Sequence[Tensor]) -> Any:
         if known:
             return _run_sums(known[0], tensors, outputs)
         views = list(map(view_of, tensors))
-        if 0 not in shape:
-            full = [index for index, each in enumerate(tensors) if each.shape == shape]
-            models = [full[0] if index in full else index for index in task.like]
-            remember(recent, key, (_summation(task, shape, tensors, outputs, views), models))
-        return sum_into(task, shape, tensors, outputs, views)
+        if 0 in shape:
+            return sum_into(task, shape, tensors, outputs, views)
+        full = [index for index, each in enumerate(tensors) if each.shape == shape]
+        launches = _summation(task, shape, tensors, outputs, views)
+        remember(recent, key, (launches, [full[0] if i in full else i for i in task.like]))
+        return _run_sums(launches, tensors, outputs)
 
     return maybe_summed if task.like else elementwise()
 
