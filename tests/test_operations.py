@@ -12,7 +12,7 @@ from nonlin.dtypes import FLOATS
 from nonlin.tools.audit.errors import distance_and_unit
 from nonlin.tools.audit.inputs import inputs_for
 from nonlin.tools.audit.truth import split
-from nonlin.tools.bench.learned import peak_bytes
+from nonlin.tools.bench.allocator import allocations
 
 wide_dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
@@ -96,7 +96,7 @@ def test_a_result_of_another_dtype_is_rounded_once(wrap):
 
 def test_a_wider_result_trains_with_no_copy_of_the_input():
     x = to_torch(sample(1 << 16, "bfloat16")).requires_grad_()
-    assert peak_bytes(lambda: nonlin.softcap(x, dtype=torch.float32)) == 2 * x.nbytes
+    assert allocations(lambda: nonlin.softcap(x, dtype=torch.float32))[2] == 2 * x.nbytes
     dy = torch.randn(x.shape)
     (ours,) = torch.autograd.grad(nonlin.softcap(x, dtype=torch.float32), x, dy)
     assert_same_bits(ours, torch.autograd.grad(nonlin.softcap(x.float()), x, dy)[0])

@@ -11,7 +11,7 @@ from support.arrays import assert_same_bits, every_dtype, sample, to_numpy, to_t
 
 import nonlin
 from nonlin.dtypes import FLOATS
-from nonlin.tools.bench.learned import peak_bytes
+from nonlin.tools.bench.allocator import allocations
 
 
 @nonlin.activation
@@ -96,7 +96,7 @@ def test_no_temporary_has_the_inputs_size(dtype, shape):
     tensors = [x.requires_grad_(), *(torch.ones(shape, requires_grad=True) for _ in range(2))]
     tensors = [each.detach().to(x.dtype).requires_grad_() for each in tensors]
     y = affine(*tensors)
-    assert peak_bytes(lambda: torch.autograd.grad(y, tensors, dy)) < 1.25 * x.nbytes
+    assert allocations(lambda: torch.autograd.grad(y, tensors, dy))[2] < 1.25 * x.nbytes
 
 
 def test_sums_have_derivatives_of_every_kind():

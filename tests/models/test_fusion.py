@@ -1,7 +1,6 @@
-"""Gated MLPs: fused wherever that is the same computation, and nowhere else."""
+"""Gated MLPs keep only the gate and its other factor, and compute what they did."""
 
 import copy
-import runpy
 
 import pytest
 import torch
@@ -87,10 +86,9 @@ class Scales(GatedMLP):
 
 @pytest.mark.parametrize("kind", [GatedMLP, Reversed, Stepwise, Branches])
 @pytest.mark.parametrize("act", [nn.SiLU(), nn.GELU("tanh"), F.gelu], ids=["silu", "tanh", "gelu"])
-def test_a_gated_product_is_one_kernel(kind, act):
+def test_a_gated_product_does_not_keep_the_activations_output(kind, act):
     stock, x = kind(act), batch()
     model = patched_copy(stock)
-    assert kernel_inputs(model(x)) == [2]
     assert_matches(step(model, x), step(stock, x))
     assert held(stock, x) - held(model, x) == len(x) * HIDDEN * 4
 
@@ -103,12 +101,9 @@ def test_control_flow_and_defaults_are_kept():
 
 
 @pytest.mark.parametrize("kind", [Reuses, OverwritesGate, OverwritesInOperand, MultipliesInLoop])
-@torch.no_grad()
-def test_what_is_not_shown_equal_stays_unfused(kind):
+def test_a_gate_that_is_reused_or_overwritten(kind):
     stock, x = kind(), batch() / 3
-    model = copy.deepcopy(stock)
-    assert nonlin.patch(model).skipped[""].startswith("not fused")
-    torch.testing.assert_close(model(x), stock(x))
+    torch.testing.assert_close(patched_copy(stock)(x), stock(x))
 
 
 @torch.no_grad()
@@ -152,31 +147,17 @@ def test_a_frozen_gate_holds_no_more():
         lambda _, hook: nn.modules.module.register_module_forward_hook(hook),
     ],
 )
-def test_an_activation_with_a_hook_runs_unfused(register):
+def test_a_hook_on_the_activation_runs_once(register):
     model, x, seen = patched_copy(GatedMLP()), batch(), []
     with register(model.act, lambda module, *_: seen.append(module)):
         step(model, x)
     assert seen.count(model.act) == 1
-    assert kernel_inputs(model(x)) == [2]
 
 
 def test_children_are_looked_up_at_each_call():
     model, x = patched_copy(GatedMLP()), batch()
     model.act, model.up = nn.Tanh(), nn.Linear(WIDTH, HIDDEN)
     assert torch.equal(model(x), model.down(model.gate(x).tanh() * model.up(x)))
-
-
-@pytest.mark.parametrize(
-    "now", ["", "def forward(", "def forward(self, x):\n    return self.act(x) * -x\n"]
-)
-def test_source_that_is_not_the_running_code_is_not_used(tmp_path, now):
-    source = "def forward(self, x):\n    return self.act(x) * x\n"
-    path = tmp_path / "layer.py"
-    path.write_text(source)
-    model = type("Layer", (GatedMLP,), {"forward": runpy.run_path(path)["forward"]})()
-    path.write_text(now)
-    assert "missing or has changed" in nonlin.patch(model).skipped[""]
-    torch.testing.assert_close(model(x := batch()), F.silu(x) * x)
 
 
 @pytest.mark.parametrize(
@@ -190,13 +171,13 @@ def test_source_that_is_not_the_running_code_is_not_used(tmp_path, now):
 def test_language_models(kind, options):
     stock, inputs = language_model(kind, **options), tokens()
     model, lighter = patched_copy(stock), patched_copy(stock, recompute=True)
-    assert set(kernel_inputs(loss_of(model, inputs))) == {2}
+    assert set(kernel_inputs(loss_of(model, inputs))) == {1}
     assert_matches(step(model, inputs), step(stock, inputs), 1e-4)
     assert_identical(step(lighter, inputs), step(model, inputs))
     assert held(lighter, inputs) <= held(model, inputs) < held(stock, inputs)
     for each in (stock, model):
         each.bfloat16()
-    assert set(kernel_inputs(loss_of(model, inputs))) == {2}
+    assert set(kernel_inputs(loss_of(model, inputs))) == {1}
     torch.testing.assert_close(loss_of(model, inputs), loss_of(stock, inputs), rtol=2**-6, atol=0)
 
 
@@ -206,7 +187,7 @@ def test_t5_keeps_its_cast_to_a_wider_output_layer(dtype):
     model, x = patched_copy(stock), batch().to(dtype) / 3
     for each in (stock, model):
         each.to(dtype).wo.float()
-    assert model(x).dtype == torch.float32 and kernel_inputs(model(x)) == [2]
+    assert model(x).dtype == torch.float32 and kernel_inputs(model(x)) == [1]
     assert_matches(step(model, x), step(stock, x), 8 * torch.finfo(dtype).eps)
 
 
@@ -227,7 +208,7 @@ def test_lora_before_or_after_patching(patch_first):
     base = language_model("llama")
     stock = adapted(copy.deepcopy(base))
     model = build(recompute=True)
-    assert kernel_inputs(loss_of(model, inputs)) == [2, 2]
+    assert kernel_inputs(loss_of(model, inputs)) == [1, 1]
     assert_matches(step(model, inputs), step(stock, inputs), 1e-4)
     assert held(model, inputs) < held(build(), inputs) < held(stock, inputs)
 
@@ -275,5 +256,6 @@ def test_a_gate_that_autograd_does_not_keep_may_be_overwritten(context):
 
 
 def test_overwriting_a_gate_that_autograd_keeps_raises():
-    with pytest.raises(RuntimeError, match="fuse=False"):
-        patched_copy(SharesGate())(batch())
+    for model in (SharesGate(), patched_copy(SharesGate())):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            step(model, batch())

@@ -9,13 +9,13 @@ from support.models import HIDDEN, language_model
 from support.tools import need_module
 
 from nonlin.dtypes import BFLOAT16, FLOAT32
+from nonlin.tools.bench.allocator import allocations
 from nonlin.tools.bench.model_report import (
     add_model_arguments,
     format_model,
     measure_model,
     run_model,
 )
-from nonlin.tools.bench.model_steps import held_after
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +37,17 @@ def sizes(result):
 
 
 def test_only_what_stays_allocated_is_counted():
-    assert held_after(lambda: torch.ones(5000).exp()[:1000].clone())[1] == 4000
+    assert allocations(lambda: torch.ones(5000).exp()[:1000].clone())[1:] == (4000, 40000)
 
 
 def test_a_folder_gives_a_row_for_each_way(folder):
     result = json.loads(json.dumps(run(folder, "--batch 3 --length 8 --steps 2")))
-    stock, patched, recomputed = sizes(result)
+    stock, patched, recomputed, checkpointed = sizes(result)
     assert result["rows"][0]["held_with_loss_bytes"] - stock >= 3 * 8 * 50 * 4
-    assert stock - patched == patched - recomputed == 2 * 3 * 8 * HIDDEN * 4
-    assert [row["swapped"] for row in result["rows"]] == [0, 4, 4]
+    assert stock - patched == 2 * 3 * 8 * HIDDEN * 4 < patched - recomputed
+    assert checkpointed < recomputed
+    assert [row["swapped"] for row in result["rows"]] == [0, 4, 4, 0]
+    assert all(row["peak_bytes"] > row["held_with_loss_bytes"] for row in result["rows"])
     for row in result["rows"]:
         assert row["gradient_difference"] < 1e-5
         assert 0 < row["seconds"]["min"] <= row["seconds"]["median"] <= row["seconds"]["max"]
@@ -53,16 +55,17 @@ def test_a_folder_gives_a_row_for_each_way(folder):
     assert "3 x 8" in text and "step ms" in text and f"{patched / stock - 1:+.1%}" in text
 
 
-def test_checkpointing_with_lora_leaves_nothing_to_gain(folder):
+def test_checkpointing_with_lora_leaves_little_to_gain(folder):
     need_module("peft")
     result = run(folder, "--length 8 --batch 2 --lora --checkpointing --steps 0", [BFLOAT16])
-    assert len(set(sizes(result))) == 1
+    stock, patched, recomputed = sizes(result)
+    assert stock == patched >= recomputed > 0.9 * stock
     assert "lora, checkpointing" in format_model(result) and "step ms" not in format_model(result)
 
 
 @pytest.mark.parametrize(
     ("name", "patched", "recomputed"),
-    [("mobilenet_v2", 0.25, 0.25), ("pp_lcnet", 0, 0.3), ("resnet50", 0, 0)],
+    [("mobilenet_v2", 0.25, 0.6), ("pp_lcnet", 0, 0.6), ("resnet50", 0, 0.18)],
 )
 def test_image_models_meet_their_memory_targets(name, patched, recomputed):
     need_module("transformers")

@@ -26,7 +26,6 @@ from torch.nn import functional as F
 import nonlin
 from nonlin.extras import MissingExtraError
 from nonlin.frontends.torch import devices
-from nonlin.models import swap
 
 SWAPPED = [
     *(nn.CELU(0.7), nn.ELU(1.3), nn.SELU(), nn.GELU(), nn.GELU("tanh"), nn.LogSigmoid()),
@@ -64,7 +63,7 @@ def test_a_swapped_module_matches_and_holds_no_more(act):
     stock, x = mlp(copy.deepcopy(act)), batch()
     model = copy.deepcopy(stock)
     assert list(nonlin.patch(model).swapped) == ["1"]
-    assert isinstance(model[1], getattr(nonlin.nn, type(act).__name__))
+    assert type(model[1]) is type(act)
     assert len(kernel_inputs(model(x))) == 1
     assert_matches(step(model, x), step(stock, x))
     assert held(model, x) <= held(stock, x)
@@ -94,7 +93,7 @@ def test_a_model_that_overwrites_a_tensor_still_trains(act, target):
 def test_glu_follows_its_dim():
     stock, x = nn.Sequential(nn.Linear(WIDTH, 8), nn.GLU(0)), batch()
     model = patched_copy(stock)
-    assert kernel_inputs(model(x)) == [1]
+    assert len(kernel_inputs(model(x))) == 1
     assert_matches(step(model, x), step(stock, x))
 
 
@@ -126,14 +125,14 @@ def test_pytorchs_own_errors_remain():
         patched_copy(nn.Softplus())(torch.eye(3).to_sparse())
 
 
-def test_parameters_that_nonlin_refuses_go_to_pytorch():
-    assert "refuses" in nonlin.patch(nn.LeakyReLU(float("nan"))).skipped[""]
-    act, x = nn.Softplus(threshold=1e6), torch.randn(9).half()  # beyond float16
-    assert torch.equal(patched_copy(act)(x), act(x))
+@pytest.mark.parametrize("act", [nn.LeakyReLU(float("nan")), nn.Softplus(threshold=1e6)], ids=repr)
+def test_parameters_that_the_built_ins_refuse(act):
+    x = torch.randn(9).half().requires_grad_()  # the threshold is beyond float16
+    torch.testing.assert_close(patched_copy(act)(x), act(x), equal_nan=True)
 
 
 def test_an_attribute_changed_after_patching_is_obeyed():
-    act, x = patched_copy(nn.LeakyReLU(0.1)), -torch.ones(2)
+    act, x = patched_copy(nn.LeakyReLU(0.1)), -torch.ones(2, requires_grad=True)
     act.negative_slope = 0.5
     assert act(x).tolist() == [-0.5, -0.5]
     act.negative_slope, act.inplace = 0.1, True
@@ -151,22 +150,10 @@ def test_a_function_attribute_is_swapped_and_restored(act):
     model, x = copy.deepcopy(stock), batch()[None]
     before = model.activation
     assert list(nonlin.patch(model).swapped) == ["activation"]
-    assert kernel_inputs(model(x)) == [1] and model.activation == before
+    assert kernel_inputs(model(x)) == [1] and model.activation is before
     assert_matches(step(model, x), step(stock, x))
     nonlin.unpatch(model)
     assert model.activation is before
-
-
-def test_a_function_that_the_model_tests_for_is_left():
-    class Asks(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.act, self.linear = F.gelu, nn.Linear(2, 2)
-
-        def forward(self, x):
-            return self.act(x) if self.act is F.gelu else x
-
-    assert "tests which function" in nonlin.patch(Asks()).skipped["act"]
 
 
 @pytest.mark.parametrize("act", ["gelu", nn.GELU()], ids=str)
@@ -219,8 +206,9 @@ def test_patching_twice_and_unpatching():
     before = [(type(each), dict(vars(each))) for each in model.modules()]
     stock = step(model, x)
     report, once = nonlin.patch(model, recompute=True), step(model, x)
-    assert nonlin.patch(model, recompute=True) == report
+    again = nonlin.patch(model, recompute=True)
     assert_identical(step(model, x), once)
+    assert again == report
     nonlin.patch(model, fuse=False)
     assert kernel_inputs(model(x)) == [1, 1, 1]
     for _ in range(2):
@@ -249,7 +237,7 @@ def test_exclude(exclude, left):
 def test_a_shared_module_is_excluded_by_any_of_its_paths():
     act = nn.GELU()
     assert set(nonlin.patch(nn.Sequential(act, act), exclude=["1"]).skipped) == {"0", "1"}
-    assert type(act) is nn.GELU
+    assert kernel_inputs(act(batch().requires_grad_())) == []
 
 
 @pytest.mark.parametrize(
@@ -265,7 +253,7 @@ def test_bad_options_change_nothing(options, error, message):
     model = GatedMLP()
     with pytest.raises(error, match=message):
         nonlin.patch(model, **options)
-    assert (type(model), type(model.act)) == (GatedMLP, nn.SiLU)
+    assert kernel_inputs(model(batch())) == []
 
 
 @pytest.mark.parametrize("call", [nonlin.patch, nonlin.unpatch])
@@ -288,16 +276,16 @@ def test_patching_works_in_any_context_and_draws_no_random_numbers(context):
     with context():
         nonlin.patch(model)
     assert torch.equal(torch.get_rng_state(), state)
-    assert kernel_inputs(loss_of(model, batch())) == [2]
+    assert kernel_inputs(loss_of(model, batch())) == [1]
 
 
 def test_the_report_is_a_table_with_reasons():
     model = nn.Sequential(GatedMLP(), nn.ReLU(), nonlin.nn.Tanh())
     text = " ".join(str(nonlin.patch(model, recompute=True)).split())
-    assert "0.act swapped SiLU -> nonlin.silu 0 swapped GatedMLP -> fused nonlin.swiglu" in text
-    assert "1 left PyTorch's relu keeps only its output" in text
-    assert "2 left it already runs nonlin's kernels" in text
-    assert "recomputed in backward" in text and "inside a forward" in text
+    assert "0.act 1 swapped SiLU -> one kernel" in text and "0 1 swapped GatedMLP -> " in text
+    assert "1 1 left PyTorch keeps only its output" in text
+    assert "2 1 left it already runs nonlin's kernels" in text
+    assert "recomputed in backward" in text
 
 
 def test_a_star_import_loads_no_framework():
@@ -307,7 +295,7 @@ def test_a_star_import_loads_no_framework():
 
 @pytest.mark.parametrize("act", SWAPPED, ids=repr)
 def test_a_result_has_the_stock_layout(act):
-    x = torch.randn(2, 64, 3, 5)
+    x = torch.randn(2, 64, 3, 5, requires_grad=True)
     for each in (x.transpose(2, 3), x.to(memory_format=torch.channels_last)):
         assert patched_copy(act)(each.clone()).stride() == act(each.clone()).stride()
 
@@ -329,20 +317,11 @@ def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(mo
 
     monkeypatch.setattr(devices, "_candidate", examine)
     monkeypatch.delitem(devices.verdicts, torch.device("meta"), raising=False)
-    monkeypatch.setattr(swap, "_unequipped", set())
+    monkeypatch.setattr(devices, "_unequipped", set())
     model, x = patched_copy(GatedMLP()).to("meta"), batch().to("meta")
     with pytest.warns(RuntimeWarning, match="original code on meta: pip install it") as caught:
         assert kernel_inputs(model(model(x))) == []
     assert len(caught) == 1
-
-
-def test_a_function_that_a_parent_tests_for_through_an_alias_is_left():
-    class Asks(nn.Sequential):
-        def forward(self, x):
-            function = self[0].act
-            return self[0](x) if function is F.gelu else x
-
-    assert "tests which function" in nonlin.patch(Asks(GatedMLP(F.gelu))).skipped["0.act"]
 
 
 def test_a_swapped_partial_keeps_and_obeys_its_keywords():
@@ -352,32 +331,7 @@ def test_a_swapped_partial_keeps_and_obeys_its_keywords():
     assert model.act(-torch.ones(1)).item() == -0.5
 
 
-def test_the_report_says_why_a_wrapped_model_does_not_recompute():
-    model = mlp(nn.GELU())
-    model.forward = functools.partial(model.forward)
-    report = nonlin.patch(model, recompute=True)
-    assert report.skipped == {"": "not recomputed: its forward has been replaced on the instance"}
-
-
-class SuperOfType(GatedMLP):
-    def forward(self, x):
-        return super(type(self), self).forward(x)
-
-
-class SuperOfClass(GatedMLP):
-    def forward(self, x):
-        return super(self.__class__, self).forward(x)
-
-
-@pytest.mark.parametrize("kind", [SuperOfType, SuperOfClass])
-def test_a_module_that_gives_super_its_own_type_keeps_its_class(kind):
-    stock, x = kind(), batch()
-    model = copy.deepcopy(stock)
-    assert "gives super a class" in nonlin.patch(model, recompute=True).skipped[""]
-    assert_matches(step(model, x), step(stock, x))
-
-
 def test_a_second_patch_restores_what_it_excludes():
     model = patched_copy(nn.Sequential(GatedMLP(), GatedMLP(F.gelu), GatedMLP()))
     assert set(nonlin.patch(model, exclude="[01]").skipped) == {"0.act", "1.act"}
-    assert type(model[0]) is GatedMLP and kernel_inputs(model(batch())) == [2]
+    assert kernel_inputs(model(batch())) == [1]

@@ -20,7 +20,7 @@ from support.models import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from nonlin.tools.bench.model_steps import held_after
+from nonlin.tools.bench.allocator import held_after
 
 OUTPUT_BYTES = 32 * HIDDEN * 4
 
@@ -77,26 +77,27 @@ def replace_output_data(self, h):
         (GatedMLP(), 1),
         (nn.Sequential(mlp(nn.ELU(0.5)), GatedMLP(nn.GELU()), mlp(nn.Mish())), 3),
         (mlp(nn.ReLU6()), 0),
-        (mlp(nn.PReLU()), 0),
-        (Block(lambda self, h: self.last(self.act(self.act(h)))), 1),
+        (mlp(nn.PReLU()), 1),
+        (Block(lambda self, h: self.last(self.act(self.act(h)))), 2),
         (Block(lambda self, h: self.act(h)[3:, 1::2].T.square().sum(0).log1p()), 1),
         (Block(lambda self, h: self.last(self.act(h.T).T)), 1),
         (Block(lambda self, h: self.last(self.act(h.view(4, 8, -1)))), 1),
-        (Block(lambda self, h: self.last(y := self.act(h)) + self.last(y * y)), 1),
+        (Block(lambda self, h: self.last(y := self.act(h)) + self.last(y * y)), 2),
         (Block(lambda self, h: self.last(self.act(h[1:])), nn.SiLU(inplace=True)), 0),
-        (Block(change_output), 0),
+        (Block(change_output), 1),
         (Block(change_output_unseen), 0),
         (Block(replace_output_data), 0),
     ],
 )
 def test_outputs_are_freed_and_no_bit_changes(model, outputs):
-    assert saving(model, batch()) == outputs * OUTPUT_BYTES
+    assert 0 <= outputs * OUTPUT_BYTES - saving(model, batch()) <= 4  # a copy of PReLU's weight
 
 
 def test_an_output_is_freed_before_the_forward_pass_ends():
     def body(self, h):
         y = self.act(h)
-        storage = torch.multiprocessing.reductions.StorageWeakRef(y.untyped_storage())
+        with torch._C.DisableTorchFunction():  # a tensor that shows its storage is kept
+            storage = torch.multiprocessing.reductions.StorageWeakRef(y.untyped_storage())
         y = self.act(self.first(self.last(y)))
         return y, storage.expired()
 

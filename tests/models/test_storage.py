@@ -1,14 +1,17 @@
 """Copying, pickling and saving a patched model."""
 
 import copy
+import functools
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
 from support.models import (
     GatedMLP,
     assert_identical,
+    assert_matches,
     batch,
     held,
     kernel_inputs,
@@ -24,16 +27,8 @@ from torch.nn import functional as F
 
 import nonlin
 
-# As release 0.1 wrote it. Never edit this: pickles that users have stored look like it.
-STORED_SWAP = {
-    "activation": "silu",
-    "parameters": {},
-    "live": (),
-    "inplace": False,
-    "copies_input": False,
-    "attributes": {},
-}
-REVIVE = b"cnonlin.models\nrevive\n"
+# Written by release 0.1. Never replace it: pickles that users have stored look like it.
+STORED = Path(__file__).parents[1] / "released/patched.pt"
 
 
 def through_torch_save(model):
@@ -61,7 +56,7 @@ def test_a_copy_is_patched_and_independent(clone, build):
     assert list(map(type, twin.modules())) == list(map(type, stock.modules()))
 
 
-def test_a_pickle_names_two_things_of_ours_and_none_once_unpatched():
+def test_a_pickle_names_one_thing_of_ours_and_none_once_unpatched():
     def names(model):
         found = set()
 
@@ -74,22 +69,34 @@ def test_a_pickle_names_two_things_of_ours_and_none_once_unpatched():
         return {name for name in found if name.startswith("nonlin")}
 
     model = patched_copy(nn.Sequential(GatedMLP(F.silu), nn.GELU()), recompute=True)
-    assert names(model) == {"nonlin.models.revive", "nonlin.models.SwappedFunction"}
+    assert names(model) == {"nonlin.models.revive"}
     nonlin.unpatch(model)
     assert b"nonlin" not in pickle.dumps(model)
 
 
-def test_what_the_first_release_stored_still_opens():
-    act = pickle.loads(REVIVE + b"(ctorch.nn\nSiLU\nI01\n(tI00\ntR.")
-    act.__setstate__({**vars(nn.SiLU()), "_nonlin_swap": STORED_SWAP})
-    function = pickle.loads(b"\x80\x02cnonlin.models\nSwappedFunction\n)\x81.")
-    vars(function).update(original=F.silu, _nonlin_swap=STORED_SWAP)
-    for held_act in (act, function):
-        stock, x = GatedMLP(held_act), batch()
-        model = pickle.loads(REVIVE + b"(csupport.models\nGatedMLP\nI00\n(Vact\ntI01\ntR.")
-        model.__setstate__(vars(stock))
-        assert kernel_inputs(model(x)) == [2]
-        assert held(model, x) < held(patched_copy(GatedMLP()), x)
+@pytest.mark.parametrize("again", [lambda model: model, copy.deepcopy, through_torch_save])
+def test_what_the_first_release_stored_still_opens(again):
+    model, x = again(torch.load(STORED, weights_only=False)), batch()
+    stock = nn.Sequential(GatedMLP(), GatedMLP(F.gelu), mlp(nn.ReLU6(True)), mlp(nn.PReLU()))
+    stock.load_state_dict(model.state_dict())
+    assert_matches(step(model, x), step(stock, x))
+    assert len(kernel_inputs(model(x))) == 4
+    assert held(model, x) == held(patched_copy(stock, recompute=True), x)
+    nonlin.unpatch(model)
+    assert b"nonlin" not in pickle.dumps(model)
+
+
+def test_a_report_that_the_first_release_stored_still_opens():
+    report = pickle.loads(b"\x80\x02cnonlin.models.report\nReport\n)\x81.")
+    report.__setstate__({"swapped": {"0": "a"}, "skipped": {"1": "b"}, "recomputed_in": [""]})
+    assert (report.swapped, report.skipped) == ({"0": "a"}, {"1": "b"}) and "1 left" in str(report)
+
+
+def test_a_wrapped_forward_survives_a_pickle():
+    model, x = GatedMLP(), batch()
+    nonlin.patch(model, recompute=True)
+    model.forward = functools.partial(model.forward)
+    assert held(through_torch_save(model), x) == held(model, x) < held(GatedMLP(), x)
 
 
 def test_save_pretrained_writes_the_stock_model(tmp_path):

@@ -62,16 +62,26 @@ def test_every_kind_of_swap_compiles_whole(stock, model):
     assert_matches(step(compiled, x), step(stock, x))
 
 
-@pytest.mark.parametrize(("kind", "fused"), [("gemma", "geglu"), ("gpt2", "gelu")])
-def test_a_compiled_language_model_runs_our_activation(kind, fused):
-    def backend(graph, _):
-        arguments.extend(each for node in graph.graph.nodes for each in node.args)
-        return graph
+@pytest.mark.parametrize("kind", ["gemma", "gpt2"])
+def test_a_compiler_gets_the_stock_models_graphs(kind):
+    def operators(model):
+        def backend(graph, _):
+            found.extend(node.target for node in graph.graph.nodes if node.op.startswith("call"))
+            return graph
 
-    stock, inputs, arguments = language_model(kind), tokens(), []
-    compiled = torch.compile(patched_copy(stock, recompute=True), backend=backend)
-    assert_matches(step(compiled, inputs), step(stock, inputs), 1e-4)
-    assert any(str(each).startswith(f"{nonlin.activations[fused].__name__} ") for each in arguments)
+        found = []
+        torch.compiler.reset()
+        step(torch.compile(model, backend=backend), inputs)
+        return found
+
+    stock, inputs = language_model(kind), tokens()
+    assert operators(patched_copy(stock, recompute=True)) == operators(stock) != []
+
+
+def test_many_classes_of_model_compile_whole():
+    for number in range(10):
+        model = patched_copy(type(f"Model{number}", (GatedMLP,), {})(), recompute=True)
+        torch.compile(model, backend="eager", fullgraph=True)(batch())
 
 
 def test_graph_breaks_and_compiled_parts():
@@ -82,14 +92,15 @@ def test_graph_breaks_and_compiled_parts():
     assert_matches(step(model, x), expected)
 
 
-def test_patching_after_compiling_takes_effect():
+def test_a_compiled_model_can_be_patched_and_unpatched():
     model, x = GatedMLP(), batch()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
-    assert kernel_inputs(compiled(x)) == []
+    expected = step(compiled, x)
     nonlin.patch(compiled, recompute=True)
-    assert kernel_inputs(compiled(x)) == [2]
+    assert_identical(step(compiled, x), expected)
+    assert kernel_inputs(model(x)) == [1]
     nonlin.unpatch(compiled)
-    assert kernel_inputs(compiled(x)) == []
+    assert_identical(step(compiled, x), expected)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -149,4 +160,4 @@ def test_the_first_call_on_a_device_may_be_compiled_whole(model, monkeypatch):
 def test_a_swapped_partial_compiles_whole():
     stock, x = GatedMLP(functools.partial(F.gelu, approximate="tanh")), batch()
     compiled = torch.compile(patched_copy(stock), backend="eager", fullgraph=True)
-    assert kernel_inputs(compiled(x)) == [2]
+    assert_identical(step(compiled, x), step(stock, x))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import nonlin
-from nonlin.tools.bench.model_steps import held_after
+from nonlin.tools.bench.allocator import held_after
 from support.arrays import assert_same_bits
 from support.tools import need_module
 

@@ -76,7 +76,7 @@ def _primitive(current: Node, index: int, slope: Slope) -> Slope:
     """What argument `index`, whose derivative is `slope`, adds to the derivative of a node."""
     args = current.args
     match current.op, index:
-        case ("add" | "threshold", _) | ("sub", 0) | ("fma", 2):
+        case ("add" | "threshold" | "round", _) | ("sub", 0) | ("fma", 2):
             return slope
         case ("neg" | "sub", _):
             return slope.negated()

@@ -7,12 +7,12 @@ Leaves
     real, truth, integer    constants
 Reals       add sub mul div neg abs sqrt fma floor rint select
 Booleans    lt le eq (false at NaN), and or not
+            round (to the dtype `attr`)
 Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd iand ior
 Before lowering only
     call            the Composite `attr`, applied to the arguments
     threshold       the argument, rounded to the dtype of the result
 After lowering only
-    round           the argument, rounded to the dtype `attr`
     rarely          (condition, usual, *operands): the Routine `attr` of the operands where the
                     condition holds, and else the usual value. A back end branches round it
 """

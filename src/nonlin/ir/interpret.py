@@ -61,8 +61,8 @@ def interpret(
     """Evaluate a graph whose only composites are elementary, given its `known` nodes."""
 
     def step(current: Node, args: list[Any]) -> Any:
-        if current.op == "threshold":
-            return library["round"](*args, dtype.stored)
+        if current.op in ("threshold", "round"):
+            return library["round"](*args, current.attr or dtype.stored)
         if current.op == "rarely":
             given = dict(zip(current.attr.symbols, args[2:], strict=True))
             (rare,) = interpret([current.attr.result], library, given, dtype)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+import inspect
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Any
@@ -10,11 +12,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from nonlin.models import gating, recognise
-from nonlin.models.classes import Changes, check_movable, patched_class, stock_class
-from nonlin.models.report import LeftAlone, Report
-from nonlin.models.rewrite import fused_methods
-from nonlin.models.swap import Swap, SwappedFunction
+import nonlin.nn
+from nonlin.frontends.torch import torch_private as private
+from nonlin.models import forwards, steps
+from nonlin.models.report import Report, Status
+
+_TORCH_CLASSES = tuple(getattr(nn, name) for name in nonlin.nn.__all__ if hasattr(nn, name))
+_KEEP_OUTPUT = (
+    nn.ReLU,
+    nn.Sigmoid,
+    nn.Tanh,
+    nn.functional.relu,
+    torch.relu,
+    torch.sigmoid,
+    torch.tanh,
+)
+_KEEP_OUTPUT_IN_PLACE = (nn.ELU, nn.CELU, nn.SELU, nn.LeakyReLU)
+_KEEPS = "PyTorch keeps only its output, which the next layer can share"
 
 
 def patch(
@@ -26,10 +40,10 @@ def patch(
 ) -> Report:
     """Give this model's activations nonlin's kernels, in place, and report what changed.
 
-    `fuse` turns `activation(gate) * up` into one kernel. `recompute` frees activations' outputs
-    and computes them again in backward. `exclude` takes module paths or glob patterns, each of
-    which covers all that lies below it. On a model that is already patched, these options replace
-    the earlier ones.
+    `fuse` drops the activation's output in `activation(gate) * up`. `recompute` drops every saved
+    tensor that is a cheap function of others, and makes it again in backward. `exclude` takes
+    module paths or glob patterns, each of which covers all that lies below it. On a model that is
+    already patched, these options replace the earlier ones.
     """
     paths = _paths_by_module("patch", model)
     for name, value in (("recompute", recompute), ("fuse", fuse)):
@@ -39,27 +53,26 @@ def patch(
     unpatch(model)
     for module in paths:
         job.swap(module)
-    if fuse:
-        for module in paths:
-            job.fuse(module)
+    for module in paths:
+        job.watch_products(module, fuse)
     if recompute:
-        job.recompute(model)
-    for module, changes in job.changes.items():
-        module.__class__ = patched_class(type(module), changes)
+        job.watch_chains(model, set())
+    job.install()
     return job.report
 
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch` on this model and everything in it."""
     for module in _paths_by_module("unpatch", model):
-        _restore(module)
+        forwards.detach(module)
 
 
 class _Patch:
     def __init__(self, paths: dict[nn.Module, list[str]], patterns: list[str]) -> None:
         self.paths = paths
         self.patterns = patterns
-        self.changes: dict[nn.Module, Changes] = {}
+        self.captured: set[nn.Module] = set()
+        self.watches: dict[nn.Module, str] = {}
         self.report = Report()
 
     def is_excluded(self, module: nn.Module, attribute: str = "") -> bool:
@@ -71,79 +84,101 @@ class _Patch:
         )
 
     def swap(self, module: nn.Module) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            if not module._modules:
-                self._note(self.report.skipped, module, "it is compiled by TorchScript")
+        if not _may_be_activation(module):
             return
-        if recognise.may_be_activation(module) and self._swap(module):
-            return
-        for name in _function_attributes(module):
-            self._swap(module, name)
+        reason = "excluded" if self.is_excluded(module) else _why_left(module)
+        if reason is None:
+            self.captured.add(module)
+        doubt = "" if type(module) in _TORCH_CLASSES else ", if its first call is elementwise"
+        detail = reason or f"{type(module).__name__} -> one kernel{doubt}"
+        self._note(module, Status(detail, is_left=reason is not None))
 
-    def fuse(self, module: nn.Module) -> None:
-        gates = {name: swap for name, swap in _swaps_held(module) if gating.can_gate(swap)}
-        if not gates or self.is_excluded(module):
-            return
-        methods, reason = fused_methods(type(module), tuple(gates))
-        if methods:
-            try:
-                check_movable(module)
-            except LeftAlone as why:
-                reason = f"not fused: {why}"
-            else:
-                self.changes[module] = Changes(gates=tuple(gates))
-                fused = sorted({gating.FUSED[s["activation"]].__name__ for s in gates.values()})
-                what = f"{type(module).__name__} -> fused nonlin.{', nonlin.'.join(fused)}"
-                self._note(self.report.swapped, module, what)
-                return
-        if reason:
-            self._note(self.report.skipped, module, reason)
+    def watch_products(self, module: nn.Module, fuse: bool) -> None:
+        """Watch a module that holds an activation function, or may multiply by a child's output."""
+        functions = {name: vars(module)[name] for name in _function_attributes(module)}
+        for name, function in functions.items():
+            function = getattr(function, "func", function)
+            reason = "excluded" if self.is_excluded(module, name) else _why_unwrappable(module)
+            reason = reason or (_KEEPS if function in _KEEP_OUTPUT else None)
+            self._note(
+                module, Status(reason or f"{function.__name__} -> one kernel", bool(reason)), name
+            )
+            if reason == "excluded":
+                self.watches[module] = "nothing"
+            elif reason is None:
+                self.watches.setdefault(module, "products" if fuse else "calls")
+        gates = [
+            name
+            for name, child in private.children_of(module)
+            if child in self.captured and not [*child.parameters(), *child.buffers()]
+        ]
+        is_own = not type(module).__module__.startswith("torch.")
+        if fuse and gates and is_own and not (self.is_excluded(module) or _why_unwrappable(module)):
+            self.watches.setdefault(module, "products")
+            what = "a product with its activation keeps what swiglu would"
+            self._note(module, Status(f"{type(module).__name__} -> {what}"))
 
-    def recompute(self, module: nn.Module) -> None:
-        """Mark the outermost modules that can be called and hold a swapped activation."""
-        if self.is_excluded(module) or not any(any(_swaps_held(m)) for m in module.modules()):
+    def watch_chains(self, module: nn.Module, seen: set[nn.Module]) -> None:
+        """Watch the outermost modules that can be called."""
+        if module in seen or self.is_excluded(module):
             return
-        try:
-            check_movable(module)
-            is_callable = type(module).forward is not nn.Module.forward
-        except LeftAlone as why:
-            is_callable = False
-            earlier = self.report.skipped.get(self.paths[module][0])
-            reasons = filter(None, (earlier, f"not recomputed: {why}"))
-            self._note(self.report.skipped, module, "; ".join(reasons))
-        if is_callable:
-            self.changes[module] = self.changes.get(module, Changes())._replace(recomputes=True)
+        seen.add(module)
+        if _why_unwrappable(module) is None and self.watches.get(module) != "nothing":
+            self.watches[module] = "chains"
             self.report.recomputed_in.append(self.paths[module][0])
         else:
             for child in module.children():
-                self.recompute(child)
+                self.watch_chains(child, seen)
 
-    def _swap(self, module: nn.Module, attribute: str = "") -> bool:
-        held = vars(module)
-        try:
-            if self.is_excluded(module, attribute):
-                raise LeftAlone("excluded")
-            if attribute:
-                kinds = dict.fromkeys(map(type, self.paths))
-                swap = recognise.recognise_attribute(module, attribute, kinds)
-                function = held[attribute]
-                held[attribute] = SwappedFunction(function, swap)
-                before = getattr(function, "func", function).__name__
-            else:
-                check_movable(module)
-                held["_nonlin_swap"] = swap = recognise.recognise_module(module)
-                self.changes[module] = Changes(is_swapped=True)
-                before = type(module).__name__
-        except LeftAlone as why:
-            self._note(self.report.skipped, module, str(why), attribute)
-            return False
-        self._note(self.report.swapped, module, f"{before} -> {_describe(swap)}", attribute)
-        return True
+    def install(self) -> None:
+        for module, paths in self.paths.items():
+            watches = self.watches.get(module)
+            if self.watches and self.is_excluded(module) and not _why_unwrappable(module):
+                watches = "nothing"
+            if watches or module in self.captured:
+                status = self.report.statuses.get(paths[0]) or Status("")
+                forwards.attach(module, module in self.captured, watches).status = status
+                self.report.passes.append(status)
 
-    def _note(
-        self, rows: dict[str, str], module: nn.Module, text: str, attribute: str = ""
-    ) -> None:
-        rows.update((_join(path, attribute), text) for path in self.paths[module])
+    def _note(self, module: nn.Module, status: Status, attribute: str = "") -> None:
+        self.report.statuses.update((_join(path, attribute), status) for path in self.paths[module])
+
+
+def _may_be_activation(module: nn.Module) -> bool:
+    if isinstance(module, _TORCH_CLASSES):
+        return not private.children_of(module)
+    home = (
+        getattr(type(module), "__module__", "")
+        if not isinstance(module, torch.jit.ScriptModule)
+        else ""
+    )
+    is_layer = any(
+        kind.__module__.startswith("torch.") for kind in type(module).__mro__[:-2] if home
+    )
+    return not (is_layer or private.children_of(module))
+
+
+def _why_left(module: nn.Module) -> str | None:
+    kind = type(module)
+    if kind.__module__ == nonlin.nn.__name__:
+        return "it already runs nonlin's kernels"
+    if kind in _KEEP_OUTPUT or (kind in _KEEP_OUTPUT_IN_PLACE and module.inplace):
+        return _KEEPS
+    return _why_unwrappable(module)
+
+
+def _why_unwrappable(module: nn.Module) -> str | None:
+    kind = type(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled by TorchScript"
+    if (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
+        return "it has a way of its own to be copied"
+    forward = inspect.getattr_static(kind, "forward")
+    if "forward" not in vars(module) and (
+        forward is nn.Module.forward or not inspect.isfunction(forward)
+    ):
+        return "it has no ordinary forward method"
+    return None
 
 
 def _paths_by_module(caller: str, model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -154,8 +189,8 @@ def _paths_by_module(caller: str, model: nn.Module) -> dict[nn.Module, list[str]
     # named_modules gives a shared module's first path only, or else never leaves a cycle.
     def visit(module: nn.Module, path: str, above: tuple[nn.Module, ...]) -> None:
         paths.setdefault(module, []).append(path)
-        for name, child in module._modules.items():
-            if child is not None and child not in (*above, module):
+        for name, child in private.children_of(module):
+            if child not in (*above, module):
                 visit(child, _join(path, name), (*above, module))
 
     visit(model, "", ())
@@ -183,35 +218,15 @@ def _patterns(exclude: Any, paths: dict[nn.Module, list[str]]) -> list[str]:
     return patterns
 
 
-def _restore(module: nn.Module) -> None:
-    held = vars(module)
-    held.pop("_nonlin_swap", None)
-    for name, value in held.items():
-        if isinstance(value, SwappedFunction):
-            held[name] = value.original
-    if (stock := stock_class(type(module))) is not type(module):
-        module.__class__ = stock
-
-
 def _function_attributes(module: nn.Module) -> list[str]:
+    def is_activation(value: Any) -> bool:
+        value = value.original if isinstance(value, forwards.SwappedFunction) else value
+        function = value.func if type(value) is functools.partial else value
+        return inspect.isroutine(function) and any(function is each for each in steps.ACTIVATIONS)
+
     return [
-        name
-        for name, value in vars(module).items()
-        if name != "forward"
-        and (isinstance(value, SwappedFunction) or recognise.is_activation_function(value))
+        name for name, each in vars(module).items() if name != "forward" and is_activation(each)
     ]
-
-
-def _swaps_held(module: nn.Module) -> Iterator[tuple[str, Swap]]:
-    for name, held in (*module._modules.items(), *vars(module).items()):
-        if isinstance(held, nn.Module | SwappedFunction) and "_nonlin_swap" in vars(held):
-            yield name, vars(held)["_nonlin_swap"]
-
-
-def _describe(swap: Swap) -> str:
-    arguments = [f"{name}={value!r}" for name, value in swap["parameters"].items()]
-    arguments += ["inplace=True"] * swap["inplace"]
-    return f"nonlin.{swap['activation']}({', '.join(arguments)})".removesuffix("()")
 
 
 def _join(path: str, name: str) -> str:

@@ -1,187 +1,143 @@
-"""Where a later layer has saved an activation's output, keep a recipe for it instead.
-
-The hooks go on those saved tensors alone, which are found by walking the autograd graph during
-and after the forward pass. Default hooks around the whole pass would be simpler, but they switch
-off every tensor's version check, and make torch.func raise inside the model.
-"""
+"""A mode round a forward pass, which tells the ledger of each call and swaps inline activations."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.compiler import is_compiling
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from nonlin.core import Activation
 from nonlin.frontends.torch import torch_private as private
+from nonlin.models import fusing, ledger, norms, steps
+from nonlin.models.capture import tensors_in
+from nonlin.models.report import LeftAlone
+
+# A difference in the last place of what these are given would be a whole step in their result.
+_JUMPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "heaviside"}
+# These pick out elements, which backward or the model may then look for by their value.
+_PICKING = re.compile(
+    r"a?(min|max)|aminmax|.*sort|topk|kthvalue|mode|.*(median|quantile|_reduce)|cumm..|unique.*"
+    r"|(linalg_)?(vector_|matrix_)?norm|normalize|renorm|.*dist(ance)?"
+)
+_EXPOSING = {"data", "data_ptr", "numpy", "storage", "untyped_storage", "__array__", "__dlpack__"}
+_QUERIES = {"size", "dim", "numel", "stride", "storage_offset", "is_contiguous", "is_neg"}
+_OWN_MODULES = (None, "torch", "torch.functional", "torch.nn.functional", "torch._tensor")
 
 
-class _Origin(NamedTuple):
-    """Left on an activation's autograd node. It holds no tensor: a node outlives its backward."""
-
-    activation: Activation
-    parameters: dict[str, Any]
-    version: int  # of the output
-    address: int
-
-
-class _Recipe:
-    """Stands for a saved tensor that is an activation's output, or a view of it."""
-
-    def __init__(self, origin: _Origin, inputs: tuple[Tensor, ...], saved: Tensor) -> None:
-        self.origin = origin
-        self.inputs = [each.detach() for each in inputs]
-        self.versions = [private.version_of(each) for each in inputs]
-        self.view = saved.shape, saved.stride(), saved.storage_offset()
-
-    def evaluate(self) -> Tensor:
-        activation, parameters = self.origin.activation, self.origin.parameters
-        if [private.version_of(each) for each in self.inputs] != self.versions:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: the input of nonlin.{activation.__name__}, from which its "
-                "output is recomputed"
-            )
-        with private.without_autocast():
-            output: Tensor = activation(*self.inputs, **parameters)
-        return output.as_strided(*self.view)
-
-
-class _Pass:
-    """One forward pass, and the nodes of it that have been looked at."""
-
-    def __init__(self) -> None:
-        self.first = private.next_node_number()
-        self.seen: set[int] = set()  # by number, so that no abandoned branch is kept alive
-
-    def release_behind(self, nodes: list[Any]) -> None:
-        while nodes:
-            node = nodes.pop()
-            if node is None:
-                continue
-            number = private.number_of(node)
-            if number < self.first or number in self.seen:
-                continue
-            self.seen.add(number)
-            nodes.extend([each for each, _ in node.next_functions])
-            # An activation's own inputs are what its recipes start from.
-            if not hasattr(node, "nonlin_origin"):
-                for slot in _saved_slots(node):
-                    _release(slot)
-
-
-class _State(threading.local):
-    current: _Pass | None = None
-
-
-_state = _State()
-
-
-def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a model's forward, with recomputation unless something else has charge of the graph."""
-    if is_compiling() or _state.current or _must_stand_aside():
-        return forward(*args, **kwargs)
-    _state.current = current = _Pass()
+def watch(book: ledger.Ledger, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    ledger.thread.ledger = book
     try:
-        result = forward(*args, **kwargs)
+        with _Watcher(book):
+            return forward(*args, **kwargs)
     finally:
-        _state.current = None
-    current.release_behind([each.grad_fn for each in _tensors_in(result)])
-    return result
+        ledger.thread.ledger = None
 
 
-def offer(output: Tensor, activation: Activation, parameters: dict[str, Any]) -> None:
-    """Note how an output was made, and release the earlier ones that led up to it."""
-    if is_compiling():
-        return
-    current = _state.current
-    if current is None or _must_stand_aside():
-        return
-    node: Any = output.grad_fn
-    # A learned parameter may be sharded or offloaded by the time that the output is needed.
-    is_learned = any(isinstance(each, Tensor) for each in parameters.values())
-    if isinstance(node, BackwardCFunction) and not is_learned:
-        origin = _Origin(activation, parameters, private.version_of(output), output.data_ptr())
-        node.nonlin_origin = origin  # type: ignore[attr-defined]
-        current.release_behind([node])
+@lru_cache(maxsize=4096)
+def _kind_of(func: Any) -> tuple[str, str]:
+    """Its name, and whether it is a query, picks elements, or may write where no version shows."""
+    name = getattr(func, "__name__", "")
+    if is_getter := name == "__get__":
+        name = getattr(func.__self__, "__name__", "")
+    module = getattr(func, "__module__", None)
+    is_known = module in _OWN_MODULES or str(module).startswith("torch._C.")
+    if name in _EXPOSING or not is_known:
+        return name, "exposing"
+    if _PICKING.fullmatch(name.strip("_")):
+        return name.strip("_"), "picking"
+    return name.strip("_"), "query" if is_getter or name in _QUERIES else "operator"
 
 
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return private.in_functorch() or private.in_forward_mode()
+class _Watcher(TorchFunctionMode):
+    def __init__(self, book: ledger.Ledger) -> None:
+        super().__init__()
+        self.book = book
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, book = kwargs or {}, self.book
+        name, kind = _kind_of(func)
+        if kind == "query" or torch.compiler.is_compiling() or ledger.is_transformed():
+            return func(*args, **kwargs)
+        given = list(filter(steps.is_dense, tensors_in([args, kwargs])))
+        is_open = ledger.current() is book
+        is_inplace = steps.writes(func, kwargs) and name != "requires_grad"
+        is_wanted = is_open and (book.chains or func in steps.ACTIVATIONS)
+        applied = steps.read(func, args, kwargs) if is_wanted and name not in _JUMPS else None
+        if (
+            is_open
+            and (made := self._in_another_way(func, applied, is_inplace, args, kwargs)) is not None
+        ):
+            return made
+        count = max((each.numel() for each in given), default=0)
+        uses = book.uses(applied.operands, count) if applied and is_inplace else None
+        for each in tensors_in([args[:1] if is_inplace else (), kwargs.get("out")]):
+            if steps.is_dense(each):
+                book.before_write(each)
+        for each in given if kind == "exposing" else ():
+            book.before_write(each, is_certain=False)
+        for each in given if kind == "picking" and not applied else ():
+            book.keep_exact(each)
+        first = private.next_node_number()
+        result = func(*args, **kwargs)
+        if is_open:
+            is_new = is_inplace or all(result is not each for each in given)
+            if is_wanted and is_new and steps.is_dense(result):
+                self._note(func, args, kwargs, result, applied, uses, is_inplace)
+            if private.next_node_number() != first:
+                book.settle(tensors_in(result), first, given, name)
+        return result
+
+    def _in_another_way(
+        self, func: Any, applied: Any, is_inplace: bool, args: Any, kwargs: Any
+    ) -> Any:
+        if func is functional.rms_norm and self.book.chains and steps.is_dense(args[0]):
+            with self:
+                return norms.spelled_rms_norm(*args, **kwargs)
+        if applied and func in steps.ACTIVATIONS and applied.operands[0].requires_grad:
+            with suppress(LeftAlone), self:
+                made = fusing.one_step(applied, inplace=is_inplace)
+                if made is not None:
+                    self.book.tally.add("fused", f"a call of {applied.step.name}", made.nbytes)
+                return made
+        return None
+
+    def _note(
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        result: Tensor,
+        applied: Any,
+        uses: Any,
+        is_inplace: bool,
+    ) -> None:
+        more: dict[str, Any] = {"is_activation": func in steps.ACTIVATIONS}
+        with torch.no_grad(), private.without_autocast():
+            if func in norms.AS_STEPS and result.grad_fn is not None:
+                applied = norms.AS_STEPS[func](result.grad_fn, *args, **kwargs)
+            elif func in steps.CASTS and steps.is_dense(args[0]):
+                applied = steps.cast(args[0], result.dtype)
+            elif func is functional.pad and (pads := _constant_pads(*args, **kwargs)):
+                applied, more = (
+                    steps.cast(args[0], result.dtype),
+                    {"pads": pads if any(pads[0]) else None},
+                )
+            if not applied or not steps.can_give(applied.step, result.dtype):
+                return
+            is_alias = applied.step.name == "detach"
+            if not is_alias and all(each.device == result.device for each in applied.operands):
+                count = max(each.numel() for each in applied.operands)
+                uses = uses if is_inplace else self.book.uses(applied.operands, count)
+                self.book.note_step(result, applied, uses, **more)
 
 
-def _must_stand_aside() -> bool:
-    can_start = private.CAN_REWIRE and torch.is_grad_enabled()
-    return not can_start or is_transformed() or private.others_have_the_graph()
-
-
-def _release(slot: Any) -> None:
-    saved = slot.data
-    if type(saved) is not Tensor or slot.unpack_hook is not None:
-        return
-    output = private.base_of(saved)
-    origin: _Origin | None = getattr(output.grad_fn, "nonlin_origin", None)
-    if origin is None or (origin.version, origin.address) != (
-        private.version_of(output),
-        output.data_ptr(),
-    ):
-        return
-    try:
-        inputs = output.grad_fn.saved_tensors  # type: ignore[union-attr]
-    except RuntimeError:  # overwritten or freed; autograd says so if they are needed
-        return
-    is_reinterpreted = saved.dtype is not output.dtype or saved.is_neg()
-    if not is_reinterpreted and _can_remake(output, inputs):
-        recipe = _Recipe(origin, inputs, saved)
-        slot.register_hooks(lambda _: recipe, _Recipe.evaluate)
-
-
-def _can_remake(output: Tensor, inputs: tuple[Tensor, ...]) -> bool:
-    first = inputs[0]
-    if first.dtype is not output.dtype:  # the activation kept a mask
-        return False
-    if any(isinstance(private.base_of(t), torch.nn.Parameter) for t in inputs):
-        return False
-    # Written in place, an output has the layout of its input, and the kept copy may have another.
-    return private.version_of(output) == 0 or (first.stride(), 0) == (
-        output.stride(),
-        output.storage_offset(),
-    )
-
-
-def _saved_slots(node: Any) -> Iterator[Any]:
-    for name in _slot_names(node.__class__):
-        try:
-            found = getattr(node, name)
-        except RuntimeError:  # the model has already run backward through this node
-            return
-        yield from filter(None, found if type(found) is tuple else (found,))
-
-
-@functools.lru_cache(maxsize=1024)
-def _slot_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith(private.SAVED_PREFIX)]
-
-
-def _tensors_in(result: Any) -> Iterator[Tensor]:
-    seen, pending = set(), [result]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, Mapping):
-            pending.extend(value.values())
-        elif isinstance(value, list | tuple):
-            pending.extend(value)
-        elif dataclasses.is_dataclass(value):
-            pending.extend(getattr(value, each.name, None) for each in dataclasses.fields(value))
+def _constant_pads(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    is_plain = steps.is_dense(input) and mode == "constant" and not isinstance(value, Tensor)
+    is_plain = is_plain and all(type(each) is int and each >= 0 for each in pad)
+    return (tuple(pad), value or 0) if is_plain else None

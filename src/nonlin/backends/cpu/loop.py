@@ -196,5 +196,5 @@ def _operation(writer: VectorWriter, compute: DType, current: Node, args: list[V
             rare = partial(_inline, writer, compute, current.attr, args[2:])
             return writer.rarely(args[0], args[1], rare)
         case "round":
-            return writer.widen(writer.narrow(args[0], current.attr), current.attr)
+            return writer.rounded(args[0], current.attr)
     raise NotImplementedError(f"the CPU back end has no {current.op}")

@@ -130,6 +130,11 @@ class VectorWriter:
             return self.cast("bitcast", self.cast("fptrunc", value, "half"), "i16")
         return self._narrow_in_software(value) if dtype is FLOAT16 else value
 
+    def rounded(self, value: Vector, dtype: DType) -> Vector:
+        """To the nearest value of a narrower dtype, in the type that it has."""
+        narrow = self.widen(self.narrow(self._resize(value, dtype.compute), dtype), dtype)
+        return narrow if narrow.element == value.element else self._resize(narrow, FLOAT64)
+
     def _resize(self, value: Vector, compute: DType) -> Vector:
         if value.element == ELEMENTS[compute]:
             return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from nonlin.backends.cuda.compiler import OLDEST_ARCHITECTURE
 from nonlin.backends.cuda.device import get_device
 from nonlin.backends.metal import Metal
 from nonlin.backends.protocol import Backend
+from nonlin.extras import MissingExtraError
 from nonlin.frontends import probe
 from nonlin.frontends.torch import memory, torch_private
 from nonlin.locks import on_own_thread
@@ -26,6 +28,7 @@ CPU = Cpu(lambda: parallel_for or torch.get_num_threads())
 # For each device that has been met: its back end, or why graphs are replayed there.
 verdicts: dict[torch.device, Backend | str] = {torch.device("cpu"): CPU}
 _unprobed: set[torch.device] = set()
+_unequipped: set[str] = set()  # types of device whose kernels need a package that is missing
 
 
 def are_probed() -> bool:
@@ -36,6 +39,19 @@ def are_probed() -> bool:
 def backend_for(device: torch.device) -> Backend | None:
     found = verdict(device)
     return None if isinstance(found, str) else found
+
+
+def is_equipped(device: torch.device) -> bool:
+    """Whether it has kernels, for a caller that can do without. A missing package warns once."""
+    if device.type in _unequipped:
+        return False
+    try:
+        return backend_for(device) is not None
+    except (MissingExtraError, RuntimeError) as error:  # the latter if NVRTC cannot be loaded
+        _unequipped.add(device.type)
+        message = f"patched models run their original code on {device.type}: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
 
 
 def verdict(device: torch.device) -> Backend | str:

@@ -113,9 +113,13 @@ def empty_like(model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
             made = model.new_empty((model.numel() + 7) // 8, dtype=dtype)
         else:
             made = torch.empty_like(model, dtype=dtype)
-        if type(made) is Tensor and made.is_cpu and made.nbytes >= pages.WORTHWHILE:
-            pages.advise_huge_pages(made.data_ptr(), made.nbytes)
+        prefer_huge_pages(made)
     return made
+
+
+def prefer_huge_pages(fresh: Tensor) -> None:
+    if type(fresh) is Tensor and fresh.is_cpu and fresh.nbytes >= pages.WORTHWHILE:
+        pages.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
 
 
 def _describe(t: Tensor) -> tuple[Any, ...]:

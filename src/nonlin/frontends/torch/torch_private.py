@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ LEANINGS = Leanings("PyTorch", "torch")
 _find, _symbol = LEANINGS.find, partial(LEANINGS.symbol, Path(torch.__file__).parent / "lib")
 _SLOWER = "calls take some microseconds longer"
 _REPLAYED = "transforms and compilers get standard operators"
-_KEPT = "patched models neither fuse nor recompute"
+_KEPT = "patched models run their own code"
 
 
 def _yes(*_: Any) -> bool:
@@ -58,16 +58,17 @@ _WRAP_ON_WINDOWS = "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"
 WRAP_HANDLE = _symbol("torch_python", _SLOWER, _WRAP, _WRAP_ON_WINDOWS)
 
 _find("Tensor._version", _KEPT)
-is_alias_of = _find("_C._is_alias_of", _KEPT)
 without_autocast = _find("_C._DisableAutocast", _KEPT)
+without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", _KEPT)
 next_node_number = _find("_C._autograd._get_sequence_nr", _KEPT)
-_global_hooks = _find("nn.modules.module._has_any_global_hook", _KEPT)
 _default_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _KEPT)
-_backward_id = _find("_C._current_graph_task_id", _KEPT)
 _frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _KEPT)
 _find("_C._FunctionBase._sequence_nr", _KEPT)
 _find("_C._FunctionBase._raw_saved_tensors", _KEPT)
-SAVED_PREFIX = "_raw_saved_"  # of the attributes of an autograd node that hold its saved tensors
+_find("_C._autograd.SavedTensor.data", _KEPT)
+_find("Tensor._use_count", _KEPT)
+_swap = _find("_C._swap_tensor_impl", _KEPT)
+REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 CAN_REWIRE = bool(_base) and _KEPT not in LEANINGS.missing.values()
 
 
@@ -97,25 +98,53 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def others_have_the_graph() -> bool:
-    """Whether there are default saved-tensor hooks, a backward pass, or Dynamo between breaks."""
-    return _default_hooks(True) is not None or _backward_id() != -1 or bool(_frame_callback())
+def has_saved_tensor_hooks() -> bool:
+    return _default_hooks(True) is not None
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(module, name, True) for name in names) or _global_hooks()
+def is_dynamo_active() -> bool:
+    """True also between the graphs of a compiled function."""
+    return bool(_frame_callback())
+
+
+def saved_slots(node: Any) -> list[Any]:
+    """Where an autograd node keeps its tensors."""
+    found = [getattr(node, name) for name in _slot_names(node.__class__)]
+    return [slot for each in found for slot in (each if type(each) is tuple else (each,)) if slot]
+
+
+@lru_cache(maxsize=1024)
+def _slot_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_statistics(node: Any) -> list[Any]:
+    """What a fused norm worked out beside its result: the mean if any, then 1 / deviation."""
+    return [
+        getattr(node, f"_saved_result{n}") for n in (1, 2) if hasattr(node, f"_saved_result{n}")
+    ]
+
+
+def is_held_natively(tensor: torch.Tensor) -> bool:
+    with without_function_modes():
+        return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def become(stand_in: torch.Tensor, real: torch.Tensor) -> None:
+    """The first object turns into the second tensor, graph and all. The second is spent."""
+    _swap(stand_in, real)
+
+
+def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Unlike `named_children`, it lists a shared child under each of its names."""
+    held = getattr(module, "_modules", None) or dict(module.named_children())
+    return [(name, child) for name, child in held.items() if child is not None]
 
 
 def cuda_stream(index: int) -> Callable[[], int]:
     """The public way builds an object, which costs as much as a launch."""
     raw = _find("_C._cuda_getCurrentRawStream", _SLOWER)
     return partial(raw, index) if raw else lambda: torch.cuda.current_stream(index).cuda_stream
-
-
-def mark_constant(function: Any) -> None:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True
 
 
 def mark_cacheable(function: Any, version: str) -> None:

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import json
-import os
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from nonlin.core import activation
@@ -19,6 +15,7 @@ from nonlin.tools.bench.timing import Call
 
 def learned(rounds: int) -> list[Row]:
     torch = require("torch", extra="torch")
+    from nonlin.tools.bench.allocator import allocations
 
     def dyt(x: Any, alpha: Any, gamma: Any, beta: Any) -> Any:
         return gamma * torch.tanh(alpha * x) + beta
@@ -48,24 +45,12 @@ def learned(rounds: int) -> list[Row]:
         label = label_of(plain.__name__, name, x.numel(), "both")
         row = compare(label, ours, {"torch": eager, "compile": compiled}, {}, rounds)
         calls = {"nonlin": ours, "torch": eager, "compile": compiled}
-        row["peak_inputs"] = {k: round(peak_bytes(v) / x.nbytes, 2) for k, v in calls.items()}
+        row["peak_inputs"] = {
+            k: round((allocations(v)[2] or 0) / x.nbytes, 2) for k, v in calls.items()
+        }
         rows.append(row)
     return rows
 
 
 def _step(torch: Any, function: Callable[..., Any], tensors: list[Any], incoming: Any) -> Call:
     return lambda: torch.autograd.grad(function(*tensors), tensors, incoming)[0]
-
-
-def peak_bytes(call: Call) -> int:
-    """The most that PyTorch's allocator holds during the call, beyond what it held before."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
-    profiler = require("torch", extra="torch").profiler
-    with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True) as run:
-        call()
-    with tempfile.TemporaryDirectory() as folder:
-        run.export_chrome_trace(str(path := Path(folder, "trace.json")))
-        events = json.loads(path.read_text())["traceEvents"]
-    changes = sorted((e["ts"], e["args"]["Bytes"]) for e in events if e["name"] == "[memory]")
-    peak: int = max(itertools.accumulate(size for _, size in changes))
-    return peak

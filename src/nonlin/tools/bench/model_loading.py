@@ -2,33 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 from nonlin.dtypes import DType
 from nonlin.extras import MissingExtraError
 from nonlin.frontends.torch.plans import TO_TORCH
 
-# Built with random weights from these model types, whose default configurations they are.
-_IMAGE_MODELS = {"mobilenet_v2": "mobilenet_v2", "pp_lcnet": "pp_lcnet", "resnet50": "resnet"}
+# Built with random weights: a model type, and how it differs from that type's defaults.
+_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
+_BUILT: dict[str, tuple[str, dict[str, Any]]] = {
+    "mobilenet_v2": ("mobilenet_v2", {}),
+    "pp_lcnet": ("pp_lcnet", {}),
+    "efficientnet_b0": ("efficientnet", _B0),
+    "resnet50": ("resnet", {}),
+    "dac": ("dac", {}),
+}
 # The published rows that are not at the default length.
 _LENGTHS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 512}
 
 
 def load(name: str, dtype: DType, device: str) -> Any:
     torch.manual_seed(0)
-    if name in _IMAGE_MODELS:
-        config = transformers.AutoConfig.for_model(_IMAGE_MODELS[name], num_labels=1000)
-        builder = transformers.AutoModelForImageClassification
-        return builder.from_config(config, dtype=TO_TORCH[dtype]).to(device)
+    if name in _BUILT:
+        kind, options = _BUILT[name]
+        config = transformers.AutoConfig.for_model(kind, num_labels=1000, **options)
+        is_codec = kind == "dac"
+        builder = (
+            transformers.AutoModel if is_codec else transformers.AutoModelForImageClassification
+        )
+        model = builder.from_config(config, dtype=TO_TORCH[dtype])
+        for each in model.modules():
+            if isinstance(each, torch.nn.BatchNorm2d):  # a tiny scale makes gradients subnormal
+                each.reset_parameters()
+        return model.to(device)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"cannot load {name!r}: give a Hugging Face name, a folder, or one of "
-            f"{', '.join(_IMAGE_MODELS)} ({str(error).splitlines()[0]})"
+            f"{', '.join(_BUILT)} ({str(error).splitlines()[0]})"
         ) from error
     architecture = (config.architectures or ["AutoModel"])[0]
     builder = getattr(transformers, architecture, transformers.AutoModel)
@@ -52,6 +70,8 @@ def example_inputs(name: str, model: Any, batch: int | None, length: int | None)
     elif kind == "input_features" and hasattr(config, "max_source_positions"):
         frames = 2 * config.max_source_positions
         x = torch.randn(batch or 1, config.num_mel_bins, frames, dtype=model.dtype)
+    elif config.model_type == "dac":
+        x = torch.randn(batch or 1, 1, length or 16000, dtype=model.dtype)
     elif kind == "input_values":
         x = torch.randn(batch or 4, length or 16000, dtype=model.dtype)
     else:
@@ -63,11 +83,31 @@ def example_inputs(name: str, model: Any, batch: int | None, length: int | None)
     return {key: value.to(model.device) for key, value in inputs.items()}
 
 
-def for_training(model: Any, *, lora: bool, checkpointing: bool) -> Any:
-    model.config.use_cache = False
-    if checkpointing:
+def checkpoint_layers(model: Any) -> bool:
+    """By the model's own switch, or else block by block. False if it has no blocks."""
+    if getattr(model, "supports_gradient_checkpointing", False):
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)()  # its name in older releases
+        return True
+    blocks = list(_blocks_in(model))
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    return bool(blocks)
+
+
+def _blocks_in(module: Any) -> Iterator[Any]:
+    """The innermost modules with children that stand in a list of their own kind."""
+    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
+    is_uniform = is_list and len({type(each) for each in module.children()}) == 1
+    for child in module.children():
+        inner = list(_blocks_in(child))
+        yield from inner or [child] * (is_uniform and bool(list(child.children())))
+
+
+def for_training(model: Any, *, lora: bool, checkpointing: bool) -> Any:
+    model.config.use_cache = False
+    if checkpointing and not checkpoint_layers(model):
+        raise ValueError(f"{type(model).__name__} has no layers to checkpoint")
     if lora:
         try:
             import peft

@@ -55,7 +55,7 @@ def measure_model(
     compiled: bool = False,
     steps: int = _STEPS,
 ) -> dict[str, Any]:
-    """A row each for the stock model, the patched one and, unless compiled, recomputation."""
+    """A row each for the stock model, the patched one, recomputation and checkpointing."""
     for option, value, least in (("batch", batch, 1), ("length", length, 1), ("steps", steps, 0)):
         if value is not None and value < least:
             raise ValueError(f"{option} must be at least {least}, not {value}")
@@ -74,18 +74,24 @@ def measure_model(
         "checkpointing": checkpointing,
         "compiled": compiled,
         "steps": steps,
-        "rows": model_steps.compare(model, inputs, compiled=compiled, rounds=steps),
+        "rows": model_steps.compare(
+            model, inputs, compiled=compiled, is_checkpointed=checkpointing, rounds=steps
+        ),
+        "weight_bytes": sum(each.nbytes for each in model.parameters()),
     }
 
 
 def format_model(result: dict[str, Any]) -> str:
     stock, is_timed = result["rows"][0], result["steps"] > 0
-    header = ["", "swapped", "held MiB", "with the loss", "loss", "gradient difference"]
+    header = ["", "swapped", "peak MiB", "held MiB", "with the loss", "loss", "gradient difference"]
     header += ["step ms (min to max)", "vs stock (min to max)"] * is_timed
     rows = []
     for row in result["rows"]:
         cells = [row["name"], row["swapped"]]
-        for key in ("held_bytes", "held_with_loss_bytes"):
+        for key in ("peak_bytes", "held_bytes", "held_with_loss_bytes"):
+            if row.get(key) is None:  # on MPS, and in results stored by release 0.1
+                cells.append("")
+                continue
             change = "" if row is stock else f" ({row[key] / stock[key] - 1:+.1%})"
             cells.append(f"{row[key] / 2**20:.1f}{change}")
         cells += [f"{row['loss']:.7g}", f"{row['gradient_difference']:.1e}"]
@@ -98,8 +104,14 @@ def format_model(result: dict[str, Any]) -> str:
     setting = [result["model"], result["dtype"], " x ".join(map(str, result["shape"]))]
     setting += [option for option in ("lora", "checkpointing", "compiled") if result[option]]
     notes = (
+        "Peak: the most that forward, the loss and backward hold at once, gradients included.\n"
         "Held: what the forward pass allocated and backward still needs. The loss: cross-entropy."
     )
+    if "weight_bytes" in result:
+        weights, moments = result["weight_bytes"] / 2**20, 2 * stock["gradient_bytes"] / 2**20
+        notes += (
+            f"\nWeights add {weights:.0f} MiB to each, and Adam's state would add {moments:.0f}."
+        )
     if is_timed:
         notes += (
             f"\nStep: forward and backward, the median of {result['steps']} interleaved rounds."

@@ -3,51 +3,22 @@
 from __future__ import annotations
 
 import copy
-import gc
-import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm import trange
 
 from nonlin.models import patch
-
-T = TypeVar("T")
-
-
-def held_after(work: Callable[[], T], device: str = "cpu") -> tuple[T, int]:
-    """The result, and the bytes that PyTorch's allocator gave out for it and did not get back."""
-    with _without_collection():  # which would free the garbage of earlier work
-        if device != "cpu":
-            is_cuda = device == "cuda"
-            used = torch.cuda.memory_allocated if is_cuda else torch.mps.current_allocated_memory
-            before = used()
-            return work(), used() - before
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            result = work()
-    events = profile.kineto_results.events()  # type: ignore[union-attr]
-    return result, sum(each.nbytes() for each in events if each.name() == "[memory]")
+from nonlin.tools.bench.allocator import allocations, held_after, without_collection
+from nonlin.tools.bench.model_loading import checkpoint_layers
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-class _Contender:
+class Contender:
     def __init__(
         self, name: str, model: nn.Module, inputs: dict[str, Tensor], *, compiled: bool
     ) -> None:
@@ -56,14 +27,15 @@ class _Contender:
         self.device = next(iter(inputs.values())).device.type
         # All read the same weights, so none is favoured by where its memory lies.
         self.model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
-        report = None if name == "stock" else patch(self.model, recompute=name == "recompute")
-        self.swapped = len(report.swapped) if report else 0
+        is_ours = name in ("patch", "recompute")
+        self.report = patch(self.model, recompute=name == "recompute") if is_ours else None
+        self.is_possible = name != "checkpoint" or checkpoint_layers(self.model)
         self.call = torch.compile(self.model) if compiled else self.model
 
     def output(self) -> Tensor:
         torch.manual_seed(0)  # the same dropout and targets for all
         outputs = self.call(**self.inputs)
-        output: Tensor = outputs.get("logits", outputs[0])
+        output: Tensor = outputs.get("logits", outputs.get("audio_values", outputs[0]))
         return output
 
     def loss(self) -> Tensor:
@@ -75,10 +47,13 @@ class _Contender:
         self.model.zero_grad()
         return gradients
 
+    def step(self) -> None:
+        self.backward(self.loss())
+
     def timed_step(self) -> float:
-        with _without_collection():
+        with without_collection():
             start = self._clock()
-            self.backward(self.loss())
+            self.step()
             return self._clock() - start
 
     def _clock(self) -> float:
@@ -88,11 +63,18 @@ class _Contender:
 
 
 def compare(
-    model: nn.Module, inputs: dict[str, Tensor], *, compiled: bool, rounds: int
+    model: nn.Module,
+    inputs: dict[str, Tensor],
+    *,
+    compiled: bool,
+    is_checkpointed: bool,
+    rounds: int,
 ) -> list[dict[str, Any]]:
     # Under a compiler, recomputation stands aside.
     names = ["stock", "patch"] if compiled else ["stock", "patch", "recompute"]
-    contenders = [_Contender(name, model, inputs, compiled=compiled) for name in names]
+    names += ["checkpoint"] * (not is_checkpointed)
+    contenders = [Contender(name, model, inputs, compiled=compiled) for name in names]
+    contenders = [each for each in contenders if each.is_possible]
     rows = _memory_rows(contenders)
     seconds: list[list[float]] = [[] for _ in contenders]
     for number in trange(rounds, unit="round", leave=False, disable=None):
@@ -105,7 +87,7 @@ def compare(
     return rows
 
 
-def _memory_rows(contenders: Sequence[_Contender]) -> list[dict[str, Any]]:
+def _memory_rows(contenders: Sequence[Contender]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     stock: list[Tensor] = []
     for each in contenders:
@@ -119,7 +101,9 @@ def _memory_rows(contenders: Sequence[_Contender]) -> list[dict[str, Any]]:
         rows.append(
             {
                 "name": each.name,
-                "swapped": each.swapped,
+                "swapped": len(each.report.swapped) if each.report else 0,
+                "peak_bytes": allocations(each.step, each.device)[2],
+                "gradient_bytes": sum(gradient.nbytes for gradient in gradients),
                 "held_bytes": held - held_by_loss,
                 "held_with_loss_bytes": held,
                 "loss": loss.item(),

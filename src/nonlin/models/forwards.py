@@ -1,0 +1,212 @@
+"""A module is patched by giving the instance a `forward`, which calls the one that it had."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from nonlin.frontends.torch import devices
+from nonlin.frontends.torch import torch_private as private
+from nonlin.models import capture, ledger, recompute, steps
+from nonlin.models.report import Status
+
+# Without gradients, a kernel repays the cost of capture only from this many elements.
+_LEAST_FOR_INFERENCE = 1 << 18
+_INNER = "_nonlin_inner"  # the forward that the instance already had, if any
+_HANDLE = "_nonlin_forward"  # finds it again if someone wraps it in turn
+
+
+class Forward:
+    """`watches` says what a ledger drops in its calls. "nothing" pauses a caller's ledger."""
+
+    def __init__(self, module: nn.Module, captures: bool, watches: str | None) -> None:
+        self.module, self.captures, self.watches = module, captures, watches
+        self.status = Status("")
+        self.verdicts: dict[bool, bool] = {}  # by `training`: was its first such call captured?
+
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = _stock(module)
+        if is_compiling() or private.is_jit_tracing():
+            return forward(*args, **kwargs)
+        is_training = torch.is_grad_enabled()
+        if self.captures and self.verdicts.get(module.training, True):
+            x = args[0] if args else next(iter(kwargs.values()), None)
+            if isinstance(x, Tensor) and (is_training or x.numel() >= _LEAST_FOR_INFERENCE):
+                return self._captured(module, forward, args, kwargs)
+        if not (self.watches and is_training and can_watch()):
+            return forward(*args, **kwargs)
+        book = ledger.thread.ledger
+        if book is not None:
+            was_paused, book.is_paused = book.is_paused, self.watches == "nothing"
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                book.is_paused = was_paused
+        if self.watches == "nothing":
+            return forward(*args, **kwargs)
+        book = ledger.Ledger(self.watches)
+        self.status.tally = book.tally
+        return recompute.watch(book, forward, args, kwargs)
+
+    def _captured(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        with private.without_function_modes():
+            inputs = capture.tensors_in([args, kwargs])
+            is_served = not _must_stand_aside() and all(map(steps.is_dense, inputs))
+            is_served = is_served and inputs[0].dtype in steps.REALS and inputs[0].numel() > 0
+            is_served = is_served and devices.is_equipped(inputs[0].device)
+            tape = is_served and capture.Tape(inputs, module.training not in self.verdicts)
+        if not tape:
+            return forward(*args, **kwargs)
+        result = tape.run(forward, args, kwargs)
+        # The first verdict stands, since a checkpoint's two passes must save the same tensors.
+        if module.training not in self.verdicts and (tape.fused or tape.left):
+            self.verdicts[module.training] = bool(tape.fused)
+            if tape.fused:
+                what = f"one kernel for {', '.join(dict.fromkeys(tape.fused))}"
+                self.status.detail, self.status.is_left = (
+                    f"{type(module).__name__} -> {what}",
+                    False,
+                )
+            elif not any(self.verdicts.values()):
+                self.status.detail, self.status.is_left = str(tape.left), True
+        return result
+
+    # Libraries read a forward's signature, and Accelerate wraps its function.
+    @property
+    def __wrapped__(self) -> Any:
+        return vars(self.module).get(_INNER) or MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        @functools.wraps(type(self.module).forward)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self.run(module, *args, **kwargs)
+
+        return forward
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("module", "__deepcopy__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return attach, (self.module, self.captures, self.watches)
+
+    def reduce_module(self, protocol: Any) -> tuple[Any, ...]:
+        """So that every copy of the module, even a shallow one, gets a forward of its own."""
+        state = self.module.__getstate__()
+        state = self._without_us(state) if isinstance(state, dict) else state
+        return revive, (type(self.module), self.captures, (), False, self.watches), state
+
+    def replicate(self) -> nn.Module:
+        replica: nn.Module = getattr(type(self.module), private.REPLICATE)(self.module)
+        replica.__dict__ = self._without_us(vars(replica))
+        attach(replica, self.captures, self.watches).verdicts = self.verdicts
+        return replica
+
+    def refuse_script(self) -> None:
+        raise RuntimeError("torch.jit.script cannot compile nonlin: call nonlin.unpatch first")
+
+    def _without_us(self, state: dict[str, Any]) -> dict[str, Any]:
+        own = {_HANDLE, *_METHODS, "forward" if state.get("forward") is self else ""}
+        return {key: value for key, value in state.items() if key not in own}
+
+
+_kinds: weakref.WeakKeyDictionary[type, type[Forward]] = weakref.WeakKeyDictionary()
+_METHODS = {
+    "__reduce_ex__": "reduce_module",
+    "__prepare_scriptable__": "refuse_script",
+    private.REPLICATE: "replicate",
+}
+
+
+def attach(module: nn.Module, captures: bool, watches: str | None) -> Forward:
+    """Pickles name it, where another library has wrapped our forward."""
+    kind, held = type(module), vars(module)
+    if kind not in _kinds:
+
+        def call(self: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return _stock(self.module)(*args, **kwargs)
+            return self.run(self.module, *args, **kwargs)
+
+        # Dynamo limits the compilations of each code object, so classes must not share one.
+        call.__code__ = call.__code__.replace()
+        _kinds[kind] = type("Forward", (Forward,), {"__call__": call})
+    if _HANDLE not in held:
+        if "forward" in held:
+            held[_INNER] = held["forward"]
+        held["forward"] = held[_HANDLE] = made = _kinds[kind](module, captures, watches)
+        held.update({name: getattr(made, own) for name, own in _METHODS.items()})
+    ours: Forward = held[_HANDLE]
+    ours.captures, ours.watches, ours.verdicts = captures, watches, {}
+    return ours
+
+
+def detach(module: nn.Module) -> None:
+    held = vars(module)
+    if _HANDLE in held:
+        held[_HANDLE].captures, held[_HANDLE].watches = False, None
+        if held.get("forward", held[_HANDLE]) is held[_HANDLE]:  # or else a wrapper still calls it
+            for name in ("forward", _HANDLE, *_METHODS):
+                held.pop(name, None)
+            if _INNER in held:
+                held["forward"] = held.pop(_INNER)
+    held.pop("_nonlin_swap", None)
+    held.update({k: v.original for k, v in held.items() if isinstance(v, SwappedFunction)})
+
+
+def revive(
+    kind: type[nn.Module],
+    captures: bool = False,
+    gates: Any = (),
+    recomputes: bool = False,
+    watches: str | None = None,
+) -> nn.Module:
+    """An empty patched module, for pickle to fill. Release 0.1 gave all but the last argument."""
+    module: nn.Module = object.__new__(kind)
+    attach(module, captures, "chains" if recomputes else "products" if gates else watches)
+    return module
+
+
+class SwappedFunction:
+    """Where a module that release 0.1 pickled holds an activation function, `original`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if can_watch() and ledger.thread.ledger is None:
+            return recompute.watch(ledger.Ledger("calls"), self.original, args, kwargs)
+        return self.original(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying asks for special methods, and does so before `original` is set.
+        if name == "original" or (name.startswith("__") and name != "__name__"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.original == getattr(other, "original", other))
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+
+def _stock(module: nn.Module) -> Any:
+    # Dynamo would rebuild a bound method as `module.forward`, which is ours.
+    return module.__dict__.get(_INNER) or functools.partial(type(module).forward, module)
+
+
+def can_watch() -> bool:
+    return not (is_compiling() or _must_stand_aside() or ledger.is_overseen())
+
+
+def _must_stand_aside() -> bool:
+    if not private.CAN_REWIRE:
+        return True
+    return bool(ledger.is_transformed() or private.is_dynamo_active())
