@@ -34,6 +34,7 @@ _PLACE = {"device", "is_cuda", "is_cpu", "is_mps", "is_meta"}
 _CONSTANTS = {torch.tensor, torch.zeros, torch.ones, torch.full}
 
 
+_CONTAINERS = list, tuple, dict
 _APPLY = torch.autograd.Function.apply.__code__
 _HARMLESS = {"torch", "None", *sys.stdlib_module_names}
 
@@ -82,7 +83,7 @@ def _promised(value: Any) -> Any:
 
 
 class Tape(TorchFunctionMode):
-    def __init__(self, inputs: Sequence[Tensor], is_first: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], is_first: bool, is_single: bool) -> None:
         super().__init__()
         self.inputs, self.device, self.is_watched = (
             inputs,
@@ -93,7 +94,7 @@ class Tape(TorchFunctionMode):
         self.setting = self._setting()
         self.left: str | None = None  # why PyTorch has taken over
         self.fused: list[str] = []
-        self.is_busy = False
+        self.is_busy, self.is_single = False, is_single  # the latter needs no stand-ins
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -146,7 +147,8 @@ class Tape(TorchFunctionMode):
             raise _Escaped
         reason, self.is_busy = f"not an elementwise formula: it uses {name.strip('_')}", True
         try:
-            made = self._put_off(func, args, kwargs) if setting == self.setting else None
+            with private.without_function_modes():
+                made = self._put_off(func, args, kwargs) if setting == self.setting else None
         except LeftAlone as why:
             made, reason = None, str(why)
         finally:
@@ -177,7 +179,7 @@ class Tape(TorchFunctionMode):
         if (
             not self.calls
             and func in steps.ACTIVATIONS
-            and (is_inplace or steps.NAMES[func] in ("glu", "prelu"))
+            and (is_inplace or self.is_single or steps.NAMES[func] in ("glu", "prelu"))
         ):
             applied = steps.read(func, args, kwargs)
             made = applied and fusing.one_step(applied, inplace=is_inplace)
@@ -190,13 +192,12 @@ class Tape(TorchFunctionMode):
             applied = applied or steps.read(func, args, kwargs, self.inputs[0])
         if applied is None or (is_inplace and not self._is_unshared(given[0])):
             return None
-        with private.without_function_modes():
-            dtype = stock.result_dtype(applied, self.device)
-            shape = broadcast_shape(applied.step.name, [each.shape for each in applied.operands])
-            if not steps.can_give(applied.step, dtype) or (is_inplace and shape != given[0].shape):
-                return None
-            made = given[0] if is_inplace else torch.empty(shape, dtype=dtype, device="meta")
-            self._record(_Call(func, args, kwargs, applied), [made], applied.operands)
+        dtype = stock.result_dtype(applied, self.device)
+        shape = broadcast_shape(applied.step.name, [each.shape for each in applied.operands])
+        if not steps.can_give(applied.step, dtype) or (is_inplace and shape != given[0].shape):
+            return None
+        made = given[0] if is_inplace else torch.empty(shape, dtype=dtype, device="meta")
+        self._record(_Call(func, args, kwargs, applied), [made], applied.operands)
         return made
 
     def _cast(self, func: Any, args: Any, kwargs: Any) -> steps.Applied | None:
@@ -212,10 +213,8 @@ class Tape(TorchFunctionMode):
         if not args or (func is Tensor.__getitem__ and len(given) > 1):
             return None
         with stock.unseen():
-            made = func(
-                torch.empty(args[0].shape, dtype=args[0].dtype, device="meta"), *args[1:], **kwargs
-            )
-            parts = [torch.empty_like(each) for each in tensors_in(made)]
+            made = func(args[0].detach(), *args[1:], **kwargs)
+            parts = [torch.empty_like(each, device="meta") for each in tensors_in(made)]
             self._record(_Call(func, args, kwargs, None), parts, given[:1])
         return tuple(parts) if type(made) is tuple else parts[0]
 
@@ -278,9 +277,10 @@ class Tape(TorchFunctionMode):
         except LeftAlone as why:
             return self._hand_over(str(why))
         values = list(map(_evaluate, leaves))
-        if kernel.suits(values):
-            last.value = kernel.run(values)
-            self.fused += [step.name for step, _, _ in lines]
+        with private.without_function_modes():
+            if kernel.suits(values):
+                last.value = kernel.run(values)
+                self.fused += [step.name for step, _, _ in lines]
         _evaluate(result)
 
     def _lines(self, last: _Promise) -> tuple[tuple[steps.Line, ...], list[Any], list[float]]:
@@ -318,12 +318,15 @@ def _stand_for(leaf: Any, device: torch.device) -> Tensor:
         return made.requires_grad_(leaf.needs)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [each for part in value for each in tensors_in(part)]
-    return [value] if isinstance(value, Tensor) else []
+def tensors_in(values: Any) -> list[Tensor]:
+    found = [values] if isinstance(values, Tensor) else []
+    if isinstance(values, _CONTAINERS):
+        for each in values.values() if isinstance(values, dict) else values:
+            if isinstance(each, Tensor):
+                found.append(each)
+            elif isinstance(each, _CONTAINERS):
+                found += tensors_in(each)
+    return found
 
 
 def _holds_stray(value: Any) -> bool:

@@ -9,8 +9,8 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from nonlin.frontends.torch import devices
 from nonlin.frontends.torch import torch_private as private
@@ -19,6 +19,7 @@ from nonlin.models.report import Status
 
 # Without gradients, a kernel repays the cost of capture only from this many elements.
 _LEAST_FOR_INFERENCE = 1 << 18
+_SMOOTH = {"silu", "mish", "softplus", "logsigmoid", "elu", "celu", "selu"}
 _INNER = "_nonlin_inner"  # the forward that the instance already had, if any
 _HANDLE = "_nonlin_forward"  # finds it again if someone wraps it in turn
 
@@ -26,21 +27,29 @@ _HANDLE = "_nonlin_forward"  # finds it again if someone wraps it in turn
 class Forward:
     """`watches` says what a ledger drops in its calls. "nothing" pauses a caller's ledger."""
 
-    def __init__(self, module: nn.Module, captures: bool, watches: str | None) -> None:
-        self.module, self.captures, self.watches = module, captures, watches
-        self.status = Status("")
-        self.verdicts: dict[bool, bool] = {}  # by `training`: was its first such call captured?
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.status = module, Status("")
 
-    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def start(self, captures: bool, watches: str | None) -> None:
+        self.captures, self.watches, self.infers, self.is_single = (
+            captures,
+            watches,
+            captures,
+            False,
+        )
+        # Each is by `training`: whether the first such call was captured, and had nothing to watch.
+        self.verdicts: dict[bool, bool] = {}
+        self.idle: set[bool] = set()
+
+    __call__: Callable[..., Any]  # see `attach`
+
+    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         forward = _stock(module)
         if is_compiling() or private.is_jit_tracing():
             return forward(*args, **kwargs)
-        is_training = torch.is_grad_enabled()
         if self.captures and self.verdicts.get(module.training, True):
-            x = args[0] if args else next(iter(kwargs.values()), None)
-            if isinstance(x, Tensor) and (is_training or x.numel() >= _LEAST_FOR_INFERENCE):
-                return self._captured(module, forward, args, kwargs)
-        if not (self.watches and is_training and can_watch()):
+            return self._captured(module, forward, args, kwargs)
+        if not (self.watches and torch.is_grad_enabled() and can_watch()):
             return forward(*args, **kwargs)
         book = ledger.thread.ledger
         if book is not None:
@@ -49,24 +58,34 @@ class Forward:
                 return forward(*args, **kwargs)
             finally:
                 book.is_paused = was_paused
-        if self.watches == "nothing":
+        if self.watches == "nothing" or module.training in self.idle:
             return forward(*args, **kwargs)
         book = ledger.Ledger(self.watches)
         self.status.tally = book.tally
-        return recompute.watch(book, forward, args, kwargs)
+        result = recompute.watch(book, forward, args, kwargs)
+        if not (book.chains or book.has_work):
+            self.idle.add(module.training)
+        return result
 
     def _captured(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         with private.without_function_modes():
             inputs = capture.tensors_in([args, kwargs])
-            is_served = not _must_stand_aside() and all(map(steps.is_dense, inputs))
+            is_served = (
+                bool(inputs) and not _must_stand_aside() and all(map(steps.is_dense, inputs))
+            )
             is_served = is_served and inputs[0].dtype in steps.REALS and inputs[0].numel() > 0
             is_served = is_served and devices.is_equipped(inputs[0].device)
-            tape = is_served and capture.Tape(inputs, module.training not in self.verdicts)
+            tape = is_served and capture.Tape(
+                inputs, module.training not in self.verdicts, self.is_single
+            )
         if not tape:
             return forward(*args, **kwargs)
         result = tape.run(forward, args, kwargs)
+        if not torch.is_grad_enabled():  # then only arithmetic can repay a capture
+            self.infers = len(tape.fused) > 1 or not _SMOOTH.isdisjoint(tape.fused)
         # The first verdict stands, since a checkpoint's two passes must save the same tensors.
         if module.training not in self.verdicts and (tape.fused or tape.left):
+            self.is_single = len(tape.fused) == 1 and (self.is_single or not self.verdicts)
             self.verdicts[module.training] = bool(tape.fused)
             if tape.fused:
                 what = f"one kernel for {', '.join(dict.fromkeys(tape.fused))}"
@@ -87,7 +106,7 @@ class Forward:
     def __func__(self) -> Callable[..., Any]:
         @functools.wraps(type(self.module).forward)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return self.run(module, *args, **kwargs)
+            return (self if module is self.module else _stock(module))(*args, **kwargs)
 
         return forward
 
@@ -133,9 +152,15 @@ def attach(module: nn.Module, captures: bool, watches: str | None) -> Forward:
     if kind not in _kinds:
 
         def call(self: Forward, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return _stock(self.module)(*args, **kwargs)
-            return self.run(self.module, *args, **kwargs)
+            module = self.module
+            # Every microsecond here counts against generating a token.
+            if not is_dynamo_compiling() and (
+                is_grad_enabled() or (self.infers and _is_large(args))
+            ):
+                return self.run(module, args, kwargs)
+            if _INNER in module.__dict__:
+                return module.__dict__[_INNER](*args, **kwargs)
+            return type(module).forward(module, *args, **kwargs)
 
         # Dynamo limits the compilations of each code object, so classes must not share one.
         call.__code__ = call.__code__.replace()
@@ -143,17 +168,17 @@ def attach(module: nn.Module, captures: bool, watches: str | None) -> Forward:
     if _HANDLE not in held:
         if "forward" in held:
             held[_INNER] = held["forward"]
-        held["forward"] = held[_HANDLE] = made = _kinds[kind](module, captures, watches)
+        held["forward"] = held[_HANDLE] = made = _kinds[kind](module)
         held.update({name: getattr(made, own) for name, own in _METHODS.items()})
     ours: Forward = held[_HANDLE]
-    ours.captures, ours.watches, ours.verdicts = captures, watches, {}
+    ours.start(captures, watches)
     return ours
 
 
 def detach(module: nn.Module) -> None:
     held = vars(module)
     if _HANDLE in held:
-        held[_HANDLE].captures, held[_HANDLE].watches = False, None
+        held[_HANDLE].start(False, None)
         if held.get("forward", held[_HANDLE]) is held[_HANDLE]:  # or else a wrapper still calls it
             for name in ("forward", _HANDLE, *_METHODS):
                 held.pop(name, None)
@@ -195,6 +220,11 @@ class SwappedFunction:
 
     def __hash__(self) -> int:
         return hash(self.original)
+
+
+def _is_large(args: tuple[Any, ...]) -> bool:
+    count = args[0].numel() if args and type(args[0]) is Tensor else 0
+    return type(count) is int and count >= _LEAST_FOR_INFERENCE  # a tracer's is a tensor
 
 
 def _stock(module: nn.Module) -> Any:

@@ -48,31 +48,31 @@ class Kernel:
         return is_alike or all(each.is_contiguous() for each in full)
 
     def run(self, tensors: Sequence[Tensor], *, inplace: bool = False) -> Tensor:
+        """The caller has switched function modes off."""
         is_training = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        tensors = list(tensors)
+        tensors, book, count = list(tensors), ledger.current(), tensors[self.full[0]].numel()
         for index, each in enumerate(tensors if is_training and not inplace else ()):
             if not self.habits.reached[index]:
                 tensors[index] = each = each.detach()
             # The model is free to overwrite what PyTorch would not have kept.
             if not (self.is_masked or self.habits.kept[index]):
                 tensors[index] = each.clone()
-        book = ledger.current()
-        with private.without_function_modes():
-            first = private.next_node_number()
-            uses = book and book.uses(tensors, tensors[self.full[0]].numel())
-            if inplace:
-                if book:
-                    book.before_write(tensors[0])
-                FRONTEND.evaluate_into(self.task, tensors, result := tensors[0], inplace=True)
-            else:
-                result = autograd.evaluate(self.task, tensors)[0]
-            if book and uses:
-                if inplace and not self.is_masked:  # backward reads a copy of the input
-                    for copy in getattr(result.grad_fn, "saved_tensors", ()):
-                        book.note_step(copy, cast(copy, copy.dtype), uses)
-                        uses = book.uses([copy], copy.numel())
-                book.note(result, self.lines, uses, self.numbers, is_activation=True)
-                book.settle([result], first, (), ledger.OWN_KERNEL)
+                if book and book.chains:
+                    book.note_step(tensors[index], cast(each, each.dtype), book.uses([each], 0))
+        first, uses = private.next_node_number(), book and book.uses(tensors, count)
+        if inplace:
+            if ledger.thread.ledger:
+                ledger.thread.ledger.before_write(tensors[0])
+            FRONTEND.evaluate_into(self.task, tensors, result := tensors[0], inplace=True)
+        else:
+            result = autograd.evaluate(self.task, tensors)[0]
+        if book and uses:
+            if inplace and not self.is_masked:  # backward reads a copy of the input
+                for copy in getattr(result.grad_fn, "saved_tensors", ()):
+                    book.note_step(copy, cast(copy, copy.dtype), uses)
+                    uses = book.uses([copy], count)
+            book.note(result, self.lines, uses, self.numbers, is_activation=True)
+            book.settle([result], first, (), ledger.OWN_KERNEL)
         return result
 
 
@@ -82,8 +82,9 @@ def one_step(applied: Applied, *, inplace: bool) -> Tensor | None:
     x = tensors[0]
     if any(each.device != x.device for each in tensors) or not devices.is_equipped(x.device):
         return None
-    is_leaf = x.requires_grad and private.base_of(x).is_leaf and torch.is_grad_enabled()
-    if inplace and (is_leaf or x.is_inference() or 0 in x.stride()):
+    if inplace and (
+        x.is_inference() or 0 in x.stride() or (x.requires_grad and private.base_of(x).is_leaf)
+    ):
         return None
     dtype = stock.result_dtype(applied, x.device)
     if not can_give(step, dtype):

@@ -20,7 +20,7 @@ from nonlin.models.remaking import Made, Place, Source, Use
 from nonlin.models.report import Tally
 
 OWN_KERNEL = "an activation"
-_PRODUCTS = ("mul", "multiply", "imul")
+PRODUCTS = ("mul", "multiply", "imul")
 _LEAST_BYTES = 1024  # below this, a recipe is as large as its tensor
 
 
@@ -51,7 +51,7 @@ class Ledger:
 
     def __init__(self, watches: str) -> None:
         self.chains, self.products = watches == "chains", watches == "products"
-        self.is_paused = False
+        self.is_paused = self.has_work = False
         self.tally = Tally()
         self.sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
 
@@ -120,7 +120,12 @@ class Ledger:
             for slot in private.saved_slots(node):
                 saved = slot.data
                 if slot.unpack_hook is None and type(saved) is Tensor and steps.is_dense(saved):
-                    self._note_autocast(saved, operands)
+                    if (
+                        self.chains
+                        and not saved.is_meta
+                        and torch.is_autocast_enabled(saved.device.type)
+                    ):
+                        self._note_autocast(saved, operands)
                     stub = self._decide(slot, saved, name)
                     if stub and getattr(node, "recipe", None) and name == OWN_KERNEL:
                         stub.read_through(node)
@@ -129,21 +134,23 @@ class Ledger:
         """Autocast makes its copy inside an operator, where no mode sees it."""
         copy = private.base_of(saved)
         node = copy.grad_fn
-        is_cast = self.chains and node is not None and node.name() == "ToCopyBackward0"
+        is_cast = node is not None and node.name() == "ToCopyBackward0"
         if is_cast and copy.untyped_storage() not in self.sources:
             for x in operands:
                 if x.grad_fn and node.next_functions[0] == (x.grad_fn, x.output_nr):
                     self.note_step(copy, steps.cast(x, copy.dtype), self.uses([x], 0))
 
     def _decide(self, slot: Any, saved: Tensor, saver: str) -> remaking.Stub | None:
+        is_tiny = saved.untyped_storage().nbytes() < _LEAST_BYTES
         if (
-            isinstance(private.base_of(saved), nn.Parameter)
+            is_tiny
+            or isinstance(private.base_of(saved), nn.Parameter)
             or (source := self.source(saved)).is_kept
         ):
             return None
-        is_gate = source.made is not None and source.made.is_activation and saver in _PRODUCTS
+        is_gate = source.made is not None and source.made.is_activation and saver in PRODUCTS
         is_wanted = self.chains or (self.products and is_gate)
-        if source.recipe is None and is_wanted and source.nbytes >= _LEAST_BYTES:
+        if source.recipe is None and is_wanted:
             source.recipe = remaking.recipe_for(source, may_copy=self.chains)
             if source.recipe:
                 self.tally.add("dropped", source.recipe.name, source.nbytes)

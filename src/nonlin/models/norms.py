@@ -59,8 +59,8 @@ def _layer_norm(
     shape = *input.shape[:-axes], *[1] * axes
     found = private.saved_statistics(node)
     if len(found) == 2 == found[0].itemsize:  # they were rounded after the result was made
-        variance, mean = torch.var_mean(input.float(), list(range(-axes, 0)), correction=0)
-        found = [mean, (variance + eps).rsqrt()]
+        variance, centre = torch.var_mean(input.float(), list(range(-axes, 0)), correction=0)
+        found = [centre, (variance + eps).rsqrt()]
     mean, scale = [0, *(each.reshape(shape) for each in found)][-2:]
     affine = 1 if weight is None else weight, 0 if bias is None else bias
     return _step("layer_norm", input, mean, scale, *affine)

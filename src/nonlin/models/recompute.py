@@ -27,7 +27,8 @@ _PICKING = re.compile(
 )
 _EXPOSING = {"data", "data_ptr", "numpy", "storage", "untyped_storage", "__array__", "__dlpack__"}
 _QUERIES = {"size", "dim", "numel", "stride", "storage_offset", "is_contiguous", "is_neg"}
-_OWN_MODULES = (None, "torch", "torch.functional", "torch.nn.functional", "torch._tensor")
+# Collectives, custom operators and the like are defined elsewhere.
+_OWN_MODULES = re.compile(r"None|torch(\.(functional|nn\.functional|_tensor|_C\..*))?")
 
 
 def watch(book: ledger.Ledger, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -45,9 +46,7 @@ def _kind_of(func: Any) -> tuple[str, str]:
     name = getattr(func, "__name__", "")
     if is_getter := name == "__get__":
         name = getattr(func.__self__, "__name__", "")
-    module = getattr(func, "__module__", None)
-    is_known = module in _OWN_MODULES or str(module).startswith("torch._C.")
-    if name in _EXPOSING or not is_known:
+    if name in _EXPOSING or not _OWN_MODULES.fullmatch(str(getattr(func, "__module__", None))):
         return name, "exposing"
     if _PICKING.fullmatch(name.strip("_")):
         return name.strip("_"), "picking"
@@ -74,9 +73,8 @@ class _Watcher(TorchFunctionMode):
             and (made := self._in_another_way(func, applied, is_inplace, args, kwargs)) is not None
         ):
             return made
-        count = max((each.numel() for each in given), default=0)
-        uses = book.uses(applied.operands, count) if applied and is_inplace else None
-        for each in tensors_in([args[:1] if is_inplace else (), kwargs.get("out")]):
+        uses = book.uses(applied.operands, given[0].numel()) if applied and is_inplace else None
+        for each in tensors_in([args[: int(is_inplace)], kwargs.get("out")]):
             if steps.is_dense(each):
                 book.before_write(each)
         for each in given if kind == "exposing" else ():
@@ -89,7 +87,10 @@ class _Watcher(TorchFunctionMode):
             is_new = is_inplace or all(result is not each for each in given)
             if is_wanted and is_new and steps.is_dense(result):
                 self._note(func, args, kwargs, result, applied, uses, is_inplace)
-            if private.next_node_number() != first:
+            is_product = name in ledger.PRODUCTS and len(given) == 2
+            is_product = is_product and given[0].shape == given[1].shape
+            book.has_work |= is_product
+            if (is_wanted or is_product) and private.next_node_number() != first:
                 book.settle(tensors_in(result), first, given, name)
         return result
 
@@ -100,9 +101,10 @@ class _Watcher(TorchFunctionMode):
             with self:
                 return norms.spelled_rms_norm(*args, **kwargs)
         if applied and func in steps.ACTIVATIONS and applied.operands[0].requires_grad:
-            with suppress(LeftAlone), self:
+            with suppress(LeftAlone), private.without_function_modes():
                 made = fusing.one_step(applied, inplace=is_inplace)
                 if made is not None:
+                    self.book.has_work = True
                     self.book.tally.add("fused", f"a call of {applied.step.name}", made.nbytes)
                 return made
         return None
@@ -118,6 +120,8 @@ class _Watcher(TorchFunctionMode):
         is_inplace: bool,
     ) -> None:
         more: dict[str, Any] = {"is_activation": func in steps.ACTIVATIONS}
+        if not (applied or func in norms.AS_STEPS or func in steps.CASTS or func is functional.pad):
+            return
         with torch.no_grad(), private.without_autocast():
             if func in norms.AS_STEPS and result.grad_fn is not None:
                 applied = norms.AS_STEPS[func](result.grad_fn, *args, **kwargs)
