@@ -61,22 +61,23 @@ class Ledger:
             found = self.sources[storage] = Source(tensor)
         return found
 
-    def uses(self, tensors: Sequence[Tensor], count: int) -> list[Use] | None:
-        """For the operands of a result that has `count` elements."""
-        found = []
+    def uses(self, tensors: Sequence[Tensor], count: int) -> list[Use | Tensor] | None:
+        """For the operands of a result that has `count` elements. A small constant is copied."""
+        found: list[Use | Tensor] = []
         for each in tensors:
             if each.is_inference():
                 return None
             is_weight = isinstance(private.base_of(each), nn.Parameter)
+            is_small = 4 * each.numel() <= count
             # A weight may be sharded or offloaded by the time that it is needed.
-            if 4 * each.numel() <= count and (is_weight or each.grad_fn is None):
-                each = each.detach().clone()
+            if is_small and each.dtype in steps.REALS and (is_weight or each.grad_fn is None):
+                found.append(each.detach().clone())
             elif is_weight:
                 return None
-            is_small = 4 * each.numel() <= count
-            found.append(
-                Use(self.source(each), Place.of(each), each.detach() if is_small else None)
-            )
+            else:
+                found.append(
+                    Use(self.source(each), Place.of(each), each.detach() if is_small else None)
+                )
         return found
 
     def note(
@@ -105,7 +106,9 @@ class Ledger:
         """An element that was picked out of it must stay equal to itself."""
         pending = [self.source(tensor)]
         for source in pending:
-            pending += [use.source for use in source.made.uses] if source.made else []
+            pending += (
+                [u.source for u in source.made.uses if isinstance(u, Use)] if source.made else []
+            )
             source.made = source.recipe = None
 
     def settle(self, results: Sequence[Tensor], first: int, operands: Any, name: str) -> None:

@@ -63,7 +63,7 @@ class _Watcher(TorchFunctionMode):
         name, kind = _kind_of(func)
         if kind == "query" or torch.compiler.is_compiling() or ledger.is_transformed():
             return func(*args, **kwargs)
-        given = list(filter(steps.is_dense, tensors_in([args, kwargs])))
+        given = list(filter(steps.is_dense, tensors_in((*args, *kwargs.values()))))
         is_open = ledger.current() is book
         is_inplace = steps.writes(func, kwargs) and name != "requires_grad"
         is_wanted = is_open and (book.chains or func in steps.ACTIVATIONS)
@@ -74,7 +74,7 @@ class _Watcher(TorchFunctionMode):
         ):
             return made
         uses = book.uses(applied.operands, given[0].numel()) if applied and is_inplace else None
-        for each in tensors_in([args[: int(is_inplace)], kwargs.get("out")]):
+        for each in tensors_in(args[0] if is_inplace and args else kwargs.get("out")):
             if steps.is_dense(each):
                 book.before_write(each)
         for each in given if kind == "exposing" else ():

@@ -111,7 +111,7 @@ class Use(NamedTuple):
 
 class Made(NamedTuple):
     lines: tuple[steps.Line, ...]
-    uses: Sequence[Use]
+    uses: Sequence[Use | Tensor]
     numbers: Sequence[float]
     place: Place
     pads: tuple[Sequence[int], float] | None = None
@@ -125,7 +125,7 @@ class Made(NamedTuple):
 class _Route(NamedTuple):
     """A way to an operand: from its storage, or else by the routes to its own operands."""
 
-    use: Use
+    use: Any
     operands: list[_Route] | None
     copied: frozenset[Source]
     read: frozenset[Any]
@@ -150,7 +150,9 @@ def _cost(route: _Route) -> int:
     return sum(each.nbytes for each in route.copied)
 
 
-def _route(use: Use, fuel: list[int], is_goal: bool = False) -> _Route | None:
+def _route(use: Use | Tensor, fuel: list[int], is_goal: bool = False) -> _Route | None:
+    if not isinstance(use, Use):
+        return _Route(use, None, frozenset(), frozenset(), 0)
     source, direct = use.source, None
     fuel[0] -= 1
     is_there = source.is_current() and not source.is_exposed
@@ -189,7 +191,7 @@ class Remake:
     def __init__(self, route: _Route) -> None:
         made: Any = route.use.source.made
         self.place, self.pads, self.dtype = made.place, made.pads, made.place.dtype
-        self.leaves: list[tuple[Pin | Remake, Place]] = []
+        self.leaves: list[tuple[Any, Place | None]] = []
         self.lines: list[steps.Line] = []
         self.numbers: list[float] = []
         self._add_steps(route, {})
@@ -211,6 +213,9 @@ class Remake:
         return len(self.lines) - 1
 
     def _add_operand(self, route: _Route, places: dict[Any, int]) -> int:
+        if not isinstance(route.use, Use):
+            self.leaves.append((route.use, None))
+            return -len(self.leaves)
         source, place, _ = route.use
         made: Any = source.made
         if (source, place) not in places:
@@ -231,7 +236,7 @@ class Remake:
         return made
 
     def operands(self) -> list[Tensor]:
-        tensors = [place.within(leaf.get()) for leaf, place in self.leaves]
+        tensors = [place.within(leaf.get()) if place else leaf for leaf, place in self.leaves]
         shape = broadcast_shape("recomputation", [each.shape for each in tensors])
         # The CPU's loops are slow on short runs of one value, as a channel's scale makes.
         if tensors[0].is_cpu and len(shape) > 2 and shape[0] > 2 and prod(shape[2:]) < _LONG_RUN:
@@ -273,7 +278,8 @@ class Stub:
     def unpack(self) -> Tensor:
         self.witness.check()
         with stock.unseen(), private.without_autocast(), torch.no_grad():
-            return self.place.within(self.recipe.shared())
+            whole = self.recipe.shared()
+            return whole if self.place == self.recipe.place else self.place.within(whole)
 
     def read_through(self, saver: Any) -> None:
         """Have an activation's backward kernel run this recipe too, which saves a pass."""
