@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TORCH_TESTS = [
     "tests/pytorch",
+    "tests/models/test_recompute.py",
     "tests/test_short_path.py",
     "tests/test_layouts.py",
     "tests/test_bad_input.py",
