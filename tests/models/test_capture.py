@@ -25,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nonlin
 from nonlin.models import steps
+from nonlin.models.stock import clamps_as_we_do
 
 
 class Formula(nn.Module):
@@ -132,8 +133,9 @@ def test_any_elementwise_formula_is_one_kernel(name):
     stock, x = mlp(Formula(CAPTURED[name])), batch() / 2
     model = copy.deepcopy(stock)
     report = nonlin.patch(model)
-    assert len(kernel_inputs(model(x))) == 1
-    assert "one kernel for" in report.swapped["1"]
+    is_captured = name != "clamp" or clamps_as_we_do()
+    assert len(kernel_inputs(model(x))) == is_captured
+    assert ("one kernel for" in report.swapped.get("1", "")) == is_captured
     assert_matches(step(model, x), step(stock, x))
     assert held(model, x) <= held(stock, x) + 8 * HIDDEN
 

@@ -56,6 +56,12 @@ def writes_through_numpy(self, h):
     return y
 
 
+def picks_in_inference_mode(self, h):
+    with torch.inference_mode():
+        top = (h * 2).max().item()
+    return h.sin() * top
+
+
 def writes_through_data(self, h):
     y = h.sin()
     y.data[0] = 7
@@ -83,6 +89,7 @@ CHAINS = {
     "amax": (lambda self, h: h.sin().amax(1, True).expand(h.shape), None, 0),
     "max": (lambda self, h: h.sin().double().max().float().expand(h.shape), None, 0),
     "topk": (lambda self, h: torch.where((y := h.sin()) >= y.topk(4)[0][:, -1:], y, 0), None, 0),
+    "inference": (picks_in_inference_mode, None, 1),
     "data": (writes_through_data, None, 0),
 }
 
@@ -146,6 +153,19 @@ def test_a_source_that_is_overwritten_through_numpy():
             return y
 
     stock, x = Overwrites(None), batch()
+    assert_matches(step(patched_copy(stock, recompute=True), x), step(stock, x))
+
+
+def test_a_tensor_stays_exposed_after_a_write_that_is_seen():
+    def body(self, h):
+        y = h.flip(0).bfloat16().flip(0)
+        alias = y.detach().view(torch.int16).numpy()
+        y += 1
+        wide = y.float()
+        alias[:] = 0
+        return wide
+
+    stock, x = Between(body), batch()
     assert_matches(step(patched_copy(stock, recompute=True), x), step(stock, x))
 
 

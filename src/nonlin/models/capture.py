@@ -35,7 +35,7 @@ _CONSTANTS = {torch.tensor, torch.zeros, torch.ones, torch.full}
 
 
 _CONTAINERS = list, tuple, dict
-_APPLY = torch.autograd.Function.apply.__code__
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)  # it is native from 2.14
 _HARMLESS = {"torch", "None", *sys.stdlib_module_names}
 
 
@@ -127,7 +127,8 @@ class Tape(TorchFunctionMode):
 
     def _before_call(self, frame: Any, event: str, callee: Any) -> None:
         if self.left is None and not self.is_busy:
-            if event == "call" and frame.f_code is _APPLY:
+            is_apply = event == "c_call" and callee.__name__ == "apply"
+            if is_apply or (event == "call" and frame.f_code is _APPLY):
                 self._interrupt("it uses an autograd.Function")
             elif event == "c_call" and str(callee.__module__).split(".")[0] not in _HARMLESS:
                 self._interrupt(f"it calls {callee.__name__}, of an extension")

@@ -53,13 +53,19 @@ class Ledger:
         self.chains, self.products = watches == "chains", watches == "products"
         self.is_paused = self.has_work = False
         self.tally = Tally()
+        self.exposed: weakref.WeakSet[Any] = weakref.WeakSet()
         self.sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
 
     def source(self, tensor: Tensor) -> Source:
-        found = self.sources.get(storage := tensor.untyped_storage())
+        found = self.sources.get(tensor.untyped_storage())
         if found is None or not found.is_current():
-            found = self.sources[storage] = Source(tensor)
+            return self._new_source(tensor)
         return found
+
+    def _new_source(self, tensor: Tensor) -> Source:
+        made = self.sources[storage := tensor.untyped_storage()] = Source(tensor)
+        made.is_exposed = storage in self.exposed
+        return made
 
     def uses(self, tensors: Sequence[Tensor], count: int) -> list[Use | Tensor] | None:
         """For the operands of a result that has `count` elements. A small constant is copied."""
@@ -83,8 +89,13 @@ class Ledger:
     def note(
         self, result: Tensor, lines: Any, uses: Any, numbers: Sequence[float], **more: Any
     ) -> None:
-        source = self.sources[result.untyped_storage()] = Source(result)
-        if uses and result.nbytes == source.nbytes and 0 not in result.stride():
+        source = self._new_source(result)
+        if (
+            uses
+            and not source.is_exposed
+            and result.nbytes == source.nbytes
+            and 0 not in result.stride()
+        ):
             source.made = Made(lines, uses, numbers, Place.of(result), **more)
 
     def note_step(self, result: Tensor, applied: steps.Applied, uses: Any, **more: Any) -> None:
@@ -94,6 +105,8 @@ class Ledger:
     def before_write(self, tensor: Tensor, *, is_certain: bool = True) -> None:
         """Not every write changes a version. Recipes that start from it get a copy."""
         source = self.sources.get(storage := tensor.untyped_storage())
+        if not is_certain:
+            self.exposed.add(storage)
         if source is not None and is_certain:
             del self.sources[storage]
             source.retire()
@@ -104,7 +117,7 @@ class Ledger:
 
     def keep_exact(self, tensor: Tensor) -> None:
         """An element that was picked out of it must stay equal to itself."""
-        pending = [self.source(tensor)]
+        pending = list(filter(None, [self.sources.get(tensor.untyped_storage())]))
         for source in pending:
             pending += (
                 [u.source for u in source.made.uses if isinstance(u, Use)] if source.made else []
