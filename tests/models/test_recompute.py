@@ -1,6 +1,5 @@
 """Recomputation frees outputs, keeps every bit, and is never silently wrong."""
 
-import contextlib
 import gc
 
 import pytest
@@ -21,6 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from nonlin.tools.bench.allocator import held_after
+from nonlin.tools.bench.timing import without_collection
 
 OUTPUT_BYTES = 32 * HIDDEN * 4
 
@@ -234,15 +234,6 @@ def test_an_exception_in_forward_leaves_nothing_behind(error):
     assert saving(nn.Sequential(GatedMLP(), GatedMLP()), batch()) == 2 * OUTPUT_BYTES
 
 
-@contextlib.contextmanager
-def no_garbage_collection():
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 @pytest.mark.parametrize("backward", [True, False], ids=["trained", "abandoned"])
 def test_a_thousand_steps_leak_nothing(backward):
     def run(count):
@@ -254,7 +245,7 @@ def test_a_thousand_steps_leak_nothing(backward):
     model = patched_copy(nn.Sequential(GatedMLP(), mlp(nn.GELU())), recompute=True)
     x = batch(2)
     run(5)
-    with no_garbage_collection():  # a cycle would count as a leak
+    with without_collection():  # a cycle would count as a leak
         before = len(gc.get_objects())
         run(1000)
         assert len(gc.get_objects()) - before < 100

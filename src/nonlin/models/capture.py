@@ -85,11 +85,8 @@ def _promised(value: Any) -> Any:
 class Tape(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor], is_first: bool, is_single: bool) -> None:
         super().__init__()
-        self.inputs, self.device, self.is_watched = (
-            inputs,
-            inputs[0].device,
-            is_first and sys.getprofile() is None,
-        )
+        self.inputs, self.device = inputs, inputs[0].device
+        self.is_watched = is_first and sys.getprofile() is None
         self.calls: list[_Call] = []
         self.setting = self._setting()
         self.left: str | None = None  # why PyTorch has taken over
@@ -137,8 +134,7 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.left is not None:
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        name = steps.name_of(func)
         if name in _SHAPE or func in _CONSTANTS:
             return func(*args, **kwargs)
         if name in _PLACE:
@@ -159,8 +155,7 @@ class Tape(TorchFunctionMode):
         return func(*args, **kwargs) if made is None else made
 
     def _setting(self) -> tuple[Any, ...]:
-        kind = self.device.type
-        mixed = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        mixed = stock.autocast_dtype(self.device)
         return torch.is_grad_enabled(), private.has_saved_tensor_hooks(), mixed
 
     def _put_off(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -187,7 +182,7 @@ class Tape(TorchFunctionMode):
             self.fused += [steps.NAMES[func]] * (made is not None)
             return made
         applied = self._cast(func, args, kwargs) if func in steps.CASTS else None
-        if applied and applied.step.args[1] is given[0].dtype and not kwargs.get("copy"):
+        if applied and applied.step.args[1] is given[0].dtype:
             return given[0]
         if steps.NAMES.get(func) not in ("glu", "prelu"):
             applied = applied or steps.read(func, args, kwargs, self.inputs[0])
@@ -252,7 +247,7 @@ class Tape(TorchFunctionMode):
         calls, self.calls, mixed = self.calls, [], self.setting[2]
         promises = [each for call in calls for each in call.results]
         for call in calls:
-            with torch.autocast(self.device.type, mixed or None, bool(mixed)):
+            with torch.autocast(self.device.type, mixed, mixed is not None):
                 call.run(lambda each: each.value if isinstance(each, _Promise) else each)
             for promise in call.results:
                 if (stand_in := promise.stand_in()) is not None and stand_in is not promise.value:

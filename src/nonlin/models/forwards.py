@@ -31,12 +31,9 @@ class Forward:
         self.module, self.status = module, Status("")
 
     def start(self, captures: bool, watches: str | None) -> None:
-        self.captures, self.watches, self.infers, self.is_single = (
-            captures,
-            watches,
-            captures,
-            False,
-        )
+        self.captures, self.watches = captures, watches
+        self.infers = captures  # whether capture pays without gradients
+        self.is_single = False  # whether its formula is one step
         # Each is by `training`: whether the first such call was captured, and had nothing to watch.
         self.verdicts: dict[bool, bool] = {}
         self.idle: set[bool] = set()
@@ -89,10 +86,8 @@ class Forward:
             self.verdicts[module.training] = bool(tape.fused)
             if tape.fused:
                 what = f"one kernel for {', '.join(dict.fromkeys(tape.fused))}"
-                self.status.detail, self.status.is_left = (
-                    f"{type(module).__name__} -> {what}",
-                    False,
-                )
+                self.status.detail = f"{type(module).__name__} -> {what}"
+                self.status.is_left = False
             elif not any(self.verdicts.values()):
                 self.status.detail, self.status.is_left = str(tape.left), True
         return result

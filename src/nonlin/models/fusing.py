@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nonlin.frontends.recipe import wanted_by
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import FRONTEND, autograd, devices
 from nonlin.frontends.torch import torch_private as private
@@ -32,8 +33,8 @@ class Kernel:
             raise LeftAlone("this PyTorch's clamp has another gradient")
         self.task: Task = task
         self.habits = habits = stock.habits(lines, tensors, numbers, shape)
-        self.wanted = tuple(index for index, each in enumerate(habits.reached) if each)
-        self.is_masked = bool(self.wanted) and task.formula.masked(self.wanted) is not None
+        wanted = wanted_by(habits.reached)
+        self.is_masked = bool(wanted) and task.formula.masked(wanted) is not None
         self.full = [index for index, each in enumerate(tensors) if each.shape == shape]
         ours = 0 if self.is_masked else sum(tensors[index].itemsize for index in self.full)
         if not habits.held:

@@ -43,9 +43,7 @@ def watch(book: ledger.Ledger, forward: Callable[..., Any], args: Any, kwargs: A
 @lru_cache(maxsize=4096)
 def _kind_of(func: Any) -> tuple[str, str]:
     """Its name, and whether it is a query, picks elements, or may write where no version shows."""
-    name = getattr(func, "__name__", "")
-    if is_getter := name == "__get__":
-        name = getattr(func.__self__, "__name__", "")
+    name, is_getter = steps.name_of(func), getattr(func, "__name__", "") == "__get__"
     if name in _EXPOSING or not _OWN_MODULES.fullmatch(str(getattr(func, "__module__", None))):
         return name, "exposing"
     if _PICKING.fullmatch(name.strip("_")):

@@ -100,6 +100,12 @@ def is_dense(value: Any) -> bool:
     )
 
 
+def name_of(function: Any) -> str:
+    """A mode is shown the reading of an attribute as a `__get__`; this gives the attribute."""
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
 def writes(function: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the call overwrites its first argument."""
     name = getattr(function, "__name__", "")

@@ -106,10 +106,9 @@ def _trial(pack: Callable[[Tensor], Tensor]) -> Iterator[None]:
         raise LeftAlone(f"a trial of its steps raised: {error}") from error
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 def _setting(device: torch.device) -> tuple[Any, ...]:
-    is_mixed = torch.is_autocast_enabled(device.type)
-    return (
-        device.type,
-        is_mixed and torch.get_autocast_dtype(device.type),
-        torch.get_default_dtype(),
-    )
+    return device.type, autocast_dtype(device), torch.get_default_dtype()

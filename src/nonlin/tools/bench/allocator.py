@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import accumulate
 from typing import TypeVar
 
 import torch
+
+from nonlin.tools.bench.timing import without_collection
 
 T = TypeVar("T")
 
@@ -37,14 +37,3 @@ def allocations(work: Callable[[], T], device: str = "cpu") -> tuple[T, int, int
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     totals = [0, *accumulate(size for _, size in changes)]
     return result, totals[-1], max(totals)
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from tqdm import trange
 
 from nonlin.models import patch
-from nonlin.tools.bench.allocator import allocations, held_after, without_collection
+from nonlin.tools.bench.allocator import allocations, held_after
 from nonlin.tools.bench.model_loading import checkpoint_layers
+from nonlin.tools.bench.timing import without_collection
 
 
 class Contender:

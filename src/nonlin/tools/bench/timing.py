@@ -7,7 +7,8 @@ import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,17 +33,25 @@ def interleave(
             singles.append(clock(call, 1))
         repeats[name] = max(1, round(_BATCH_SECONDS / min(singles)))
     times: dict[str, list[float]] = {name: [] for name in calls}
-    gc.disable()
-    try:
+    with without_collection():
         for index in range(rounds):
             for name in list(calls)[:: -1 if index % 2 else 1]:
                 _wait_for_idle_threads()
                 if repeats[name] > 1:
                     clock(calls[name], repeats[name] // 2)  # wakes its threads, refills the caches
                 times[name].append(clock(calls[name], repeats[name]))
-    finally:
-        gc.enable()
     return times
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def summarise(seconds: list[float]) -> dict[str, float]:
