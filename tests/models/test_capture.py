@@ -24,7 +24,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
-from nonlin.models import steps
+from nonlin.models import chains
 from nonlin.models.stock import clamps_as_we_do
 
 
@@ -169,10 +169,10 @@ def test_where_at_nan():
 def test_a_number_that_a_helper_reads_is_obeyed_and_compiles_nothing():
     act, x = patched_copy(Formula(CAPTURED["swish"])), torch.tensor([-1.0], requires_grad=True)
     assert act(x).item() == pytest.approx(-0.269, abs=1e-3)
-    misses = steps.formula_of.cache_info().misses
+    misses = chains.formula_of.cache_info().misses
     act.beta = 3.0
     assert act(x).item() == pytest.approx(-0.047, abs=1e-3) and kernel_inputs(act(x)) == [1]
-    assert steps.formula_of.cache_info().misses == misses
+    assert chains.formula_of.cache_info().misses == misses
     act.function = LEFT["uses mean"]
     assert torch.equal(act(x), act.function(act, x))
 

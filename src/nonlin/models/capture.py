@@ -7,9 +7,10 @@ No mode sees an autograd.Function or an extension coming, so a profile hook watc
 
 from __future__ import annotations
 
+import re
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,79 +20,71 @@ from torch.overrides import TorchFunctionMode
 from nonlin.backends.layout import broadcast_shape
 from nonlin.frontends.torch import torch_private as private
 from nonlin.models import fusing, steps, stock
+from nonlin.models.chains import Chain
 from nonlin.models.report import LeftAlone
+from nonlin.models.steps import Term, tensors_in
 
-_VIEWS = {
-    getattr(library, name, None)
-    for library in (torch, Tensor)
-    for name in (
-        *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "contiguous"),
-        *("squeeze", "unsqueeze", "expand", "expand_as", "__getitem__", "chunk", "split"),
-    )
-}
+_VIEWS = re.compile(r"(view|reshape|expand)(_as)?|(un)?(flatten|squeeze)|contiguous|chunk|split")
 _SHAPE = {"shape", "size", "dim", "ndim", "numel", "dtype", "is_floating_point", "__len__"}
 _PLACE = {"device", "is_cuda", "is_cpu", "is_mps", "is_meta"}
 _CONSTANTS = {torch.tensor, torch.zeros, torch.ones, torch.full}
-
-
-_CONTAINERS = list, tuple, dict
 _APPLY = getattr(torch.autograd.Function.apply, "__code__", None)  # it is native from 2.14
 _HARMLESS = {"torch", "None", *sys.stdlib_module_names}
+_VIEW = steps.Step(None, "view", ())
 
 
 class _Escaped(BaseException):
     """A stand-in has gone where no mode can follow, so forward has to start again."""
 
 
-class _Promise:
+class _Promise(Term):
     """A tensor that a call on the tape will make."""
 
-    def __init__(self, call: _Call, stand_in: Tensor, is_from_input: bool, needs: bool) -> None:
-        self.call, self.shape, self.dtype = call, stand_in.shape, stand_in.dtype
-        self.is_from_input, self.needs = is_from_input, needs and stand_in.is_floating_point()
+    def __init__(self, term: Term, stand_in: Tensor, func: Any, args: Any, kwargs: Any) -> None:
+        operands = list(map(_promised, term.operands))
+        super().__init__(term.step, operands, term.numbers, stand_in.dtype)
+        self.func, self.args = func, list(map(_promised, args))
+        self.kwargs = {key: _promised(each) for key, each in kwargs.items()}
+        needs = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+        self.shape, self.requires_grad = stand_in.shape, needs and stand_in.is_floating_point()
         self.stand_in: Any = weakref.ref(stand_in)
         self.value: Any = None
-        vars(stand_in)["promise"] = self
 
-    @property
-    def is_fused(self) -> bool:
-        return self.is_from_input and self.call.applied is not None
-
-
-class _Call:
-    def __init__(self, function: Any, args: Any, kwargs: Any, applied: Any) -> None:
-        self.function, self.args = function, list(map(_promised, args))
-        self.kwargs = {key: _promised(value) for key, value in kwargs.items()}
-        self.applied = applied and applied._replace(operands=list(map(_promised, applied.operands)))
-        self.results: list[_Promise] = []
-
-    def run(self, value_of: Callable[[Any], Any]) -> None:
-        args = list(map(value_of, self.args))
-        if value_of is _evaluate and steps.writes(self.function, self.kwargs):
-            args[0] = args[0].clone()  # an earlier step that reads it may not have run yet
-        made = self.function(*args, **{key: value_of(each) for key, each in self.kwargs.items()})
-        for promise, each in zip(
-            self.results, made if type(made) is tuple else [made], strict=True
-        ):
-            is_given = any(each is given for given in args)
-            is_alias = is_given and not steps.writes(self.function, self.kwargs)
-            promise.value = each.view_as(each) if is_alias else each
+    def run(self, *, is_in_order: bool = False) -> None:
+        args, writes = list(map(_value_of, self.args)), steps.writes(self.func, self.kwargs)
+        if writes and not is_in_order:  # an earlier step that reads it may not have run yet
+            args[0] = args[0].clone()
+        made = self.func(*args, **{key: _value_of(each) for key, each in self.kwargs.items()})
+        self.value = made.view_as(made) if not writes and any(made is t for t in args) else made
 
 
 def _promised(value: Any) -> Any:
     return vars(value).get("promise", value) if isinstance(value, Tensor) else value
 
 
+def _value_of(value: Any) -> Any:
+    if isinstance(value, _Promise) and value.value is None:
+        value.run()
+    return value.value if isinstance(value, _Promise) else value
+
+
+def _holds_stray(value: Any) -> bool:
+    """Whether it has a tensor that was made from a stand-in out of our sight."""
+    return any(each.is_meta and _promised(each) is each for each in tensors_in(value))
+
+
 class Tape(TorchFunctionMode):
-    def __init__(self, inputs: Sequence[Tensor], is_first: bool, is_single: bool) -> None:
+    """`earlier` is what the module's first call fused, or None if this is that call."""
+
+    def __init__(self, model: Tensor, earlier: list[str] | None) -> None:
         super().__init__()
-        self.inputs, self.device = inputs, inputs[0].device
-        self.is_watched = is_first and sys.getprofile() is None
-        self.calls: list[_Call] = []
+        self.model, self.device = model, model.device
+        self.is_watched = earlier is None and sys.getprofile() is None
+        self.is_single, self.is_busy = len(earlier or ()) == 1, False
+        self.promises: list[_Promise] = []
         self.setting = self._setting()
         self.left: str | None = None  # why PyTorch has taken over
-        self.fused: list[str] = []
-        self.is_busy, self.is_single = False, is_single  # the latter needs no stand-ins
+        self.fused: Chain | None = None
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -103,24 +96,23 @@ class Tape(TorchFunctionMode):
                 finally:
                     if self.is_watched:
                         sys.setprofile(None)
-            if self.calls and _holds_stray(result):
+            if self.promises and _holds_stray(result):
                 raise _Escaped
         except (Exception, _Escaped):
-            if not self.calls:
+            if not self.promises:
                 raise
             with stock.unseen(), torch.no_grad():  # for any stand-in that forward has kept
                 self._hand_over("it runs code that nonlin cannot follow")
             result = _Escaped
         if result is _Escaped:
             return forward(*args, **kwargs)
-        promises = [each for call in self.calls for each in call.results]
-        if not isinstance(result, _Promise) or any(p.stand_in() is not None for p in promises):
-            self._hand_over("it keeps or returns more than its result")
-        else:
+        if not self.promises:
+            self.left = self.left or "it computes nothing from its input"
+        elif isinstance(result, _Promise) and all(p.stand_in() is None for p in self.promises):
             self._fuse(result)
-        for each in promises:  # they and their calls refer to each other
-            each.call.results = []
-        return result.value if isinstance(result, _Promise) else result
+        else:
+            self._hand_over("it keeps or returns more than its result")
+        return _value_of(result)
 
     def _before_call(self, frame: Any, event: str, callee: Any) -> None:
         if self.left is None and not self.is_busy:
@@ -131,26 +123,22 @@ class Tape(TorchFunctionMode):
                 self._interrupt(f"it calls {callee.__name__}, of an extension")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.left is not None:
-            return func(*args, **kwargs)
-        name = steps.name_of(func)
-        if name in _SHAPE or func in _CONSTANTS:
+        kwargs, name = kwargs or {}, steps.name_of(func)
+        if self.left is not None or name in _SHAPE or func in _CONSTANTS:
             return func(*args, **kwargs)
         if name in _PLACE:
-            return func(self.inputs[0] if _promised(args[0]) is not args[0] else args[0])
+            return func(args[0] if _promised(args[0]) is args[0] else self.model)
         setting = self._setting()
-        if self.calls and (setting[:2] != self.setting[:2] or _holds_stray([args, kwargs])):
+        if self.promises and (setting[:2] != self.setting[:2] or _holds_stray([args, kwargs])):
             raise _Escaped
         reason, self.is_busy = f"not an elementwise formula: it uses {name.strip('_')}", True
         try:
             with private.without_function_modes():
-                made = self._put_off(func, args, kwargs) if setting == self.setting else None
+                made = self._put_off(func, name, args, kwargs) if setting == self.setting else None
         except LeftAlone as why:
             made, reason = None, str(why)
-        finally:
-            self.is_busy = False
-        if made is None or self.fused:  # once anything has really run, there is no starting again
+        self.is_busy = False
+        if made is None or self.fused:  # once a kernel has run, there is no starting again
             self._interrupt(reason)
         return func(*args, **kwargs) if made is None else made
 
@@ -158,173 +146,90 @@ class Tape(TorchFunctionMode):
         mixed = stock.autocast_dtype(self.device)
         return torch.is_grad_enabled(), private.has_saved_tensor_hooks(), mixed
 
-    def _put_off(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _put_off(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         real = [each for each in given if _promised(each) is each]
-        if not given or not all(steps.is_dense(t) and t.device == self.device for t in real):
+        is_here = all(steps.is_dense(t) and t.device == self.device for t in real)
+        if not (args and given and is_here and len(given) == len(tensors_in([args, kwargs]))):
             return None
-        if any(
-            tensors_in(each) for each in (*args, *kwargs.values()) if not isinstance(each, Tensor)
-        ):
-            return None
-        is_inplace = steps.writes(func, kwargs)
-        if func is Tensor.contiguous and real and real[0].is_contiguous(**kwargs):
-            return real[0]
-        if func in _VIEWS:
-            return self._view(func, args, kwargs, given)
-        if (
-            not self.calls
-            and func in steps.ACTIVATIONS
-            and (is_inplace or self.is_single or steps.NAMES[func] in ("glu", "prelu"))
-        ):
-            applied = steps.read(func, args, kwargs)
-            made = applied and fusing.one_step(applied, inplace=is_inplace)
-            self.fused += [steps.NAMES[func]] * (made is not None)
+        is_inplace, term = steps.writes(func, kwargs), None
+        if _VIEWS.fullmatch(name) or (name == "__getitem__" and _only_slices(args[1])):
+            if len(real) == len(given):  # a view saves nothing, so it need not wait
+                return func(*args, **kwargs)
+            with stock.unseen():
+                made = func(args[0].detach(), *args[1:], **kwargs)
+                if not isinstance(made, Tensor):
+                    return None
+                term, made = Term(_VIEW, given[:1]), torch.empty_like(made, device="meta")
+            return self._record(_Promise(term, made, func, args, kwargs), made)
+        if func in steps.CASTS and (dtype := stock.cast_dtype(func, args, kwargs, self.device)):
+            if dtype is args[0].dtype:
+                return args[0]
+            term = steps.cast(args[0], dtype)
+        term = term or steps.read(func, args, kwargs, self.model.is_cpu)
+        is_whole = is_inplace or self.is_single  # the latter saves the time that a stand-in takes
+        if term and is_whole and func in steps.ACTIVATIONS and not self.promises:
+            made, self.fused = fusing.one_step(term, inplace=is_inplace)
             return made
-        applied = self._cast(func, args, kwargs) if func in steps.CASTS else None
-        if applied and applied.step.args[1] is given[0].dtype:
-            return given[0]
-        if steps.NAMES.get(func) not in ("glu", "prelu"):
-            applied = applied or steps.read(func, args, kwargs, self.inputs[0])
-        if applied is None or (is_inplace and not self._is_unshared(given[0])):
+        if term is None or (is_inplace and not self._is_unshared(_promised(given[0]))):
             return None
-        dtype = stock.result_dtype(applied, self.device)
-        shape = broadcast_shape(applied.step.name, [each.shape for each in applied.operands])
-        if not steps.can_give(applied.step, dtype) or (is_inplace and shape != given[0].shape):
+        dtype = stock.result_dtype(term, self.device)
+        shape = broadcast_shape(term.step.name, [each.shape for each in term.operands])
+        if not term.step.can_give(dtype) or (is_inplace and shape != given[0].shape):
             return None
         made = given[0] if is_inplace else torch.empty(shape, dtype=dtype, device="meta")
-        self._record(_Call(func, args, kwargs, applied), [made], applied.operands)
-        return made
+        return self._record(_Promise(term, made, func, args, kwargs), made)
 
-    def _cast(self, func: Any, args: Any, kwargs: Any) -> steps.Applied | None:
-        if "memory_format" in kwargs or not args or any(each is True for each in args):
-            return None
-        with stock.unseen():
-            samples = [stock.sample(t, self.device) if isinstance(t, Tensor) else t for t in args]
-            made = func(*samples, **kwargs)
-        stays = isinstance(made, Tensor) and made.device == self.device
-        return steps.cast(args[0], made.dtype) if stays and not kwargs.get("copy") else None
+    def _record(self, promise: _Promise, stand_in: Tensor) -> Tensor:
+        self.promises.append(promise)
+        vars(stand_in)["promise"] = promise
+        # So that an autograd.Function which passes it through, unwatched, returns a stray.
+        return stand_in.requires_grad_(promise.requires_grad and not self.is_watched)
 
-    def _view(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
-        if not args or (func is Tensor.__getitem__ and len(given) > 1):
-            return None
-        with stock.unseen():
-            made = func(args[0].detach(), *args[1:], **kwargs)
-            parts = [torch.empty_like(each, device="meta") for each in tensors_in(made)]
-            self._record(_Call(func, args, kwargs, None), parts, given[:1])
-        return tuple(parts) if type(made) is tuple else parts[0]
-
-    def _record(self, call: _Call, stand_ins: list[Tensor], operands: list[Tensor]) -> None:
-        is_from_input = any(
-            getattr(_promised(each), "is_from_input", False) or any(each is x for x in self.inputs)
-            for each in operands
-        )
-        needs = self.setting[0] and any(
-            getattr(_promised(t), "needs", t.requires_grad) for t in operands
-        )
-        for each in stand_ins:
-            call.results.append(promise := _Promise(call, each, is_from_input, needs))
-            # So that an autograd.Function which passes it through, unwatched, returns a stray.
-            each.requires_grad_(promise.needs and not self.is_watched)
-        self.calls.append(call)
-
-    def _is_unshared(self, target: Tensor) -> bool:
-        """Whether it is a stand-in whose memory nothing else would have."""
-        promise = _promised(target)
-        views = [c for c in self.calls if c.applied is None or c.applied.step.name == "detach"]
-        return getattr(promise, "is_fused", False) and not any(
-            call is promise.call or (call.args and call.args[0] is promise) for call in views
-        )
+    def _is_unshared(self, target: Any) -> bool:
+        """Whether it is a promise of full size whose memory nothing else would have."""
+        views = [each for each in self.promises if each.step.name in ("view", "detach")]
+        is_own = isinstance(target, _Promise) and target.shape.numel() >= self.model.numel()
+        return is_own and not any(v is target or v.operands[0] is target for v in views)
 
     def _interrupt(self, reason: str) -> None:
-        alive = [each.stand_in() for call in self.calls for each in call.results]
+        alive = [each.stand_in() for each in self.promises]
         if any(each is not None and private.is_held_natively(each) for each in alive):
             raise _Escaped
         self._hand_over(reason)
 
     def _hand_over(self, reason: str) -> None:
         self.left = self.left or reason
-        calls, self.calls, mixed = self.calls, [], self.setting[2]
-        promises = [each for call in calls for each in call.results]
-        for call in calls:
+        promises, self.promises, mixed = self.promises, [], self.setting[2]
+        for promise in promises:
             with torch.autocast(self.device.type, mixed, mixed is not None):
-                call.run(lambda each: each.value if isinstance(each, _Promise) else each)
-            for promise in call.results:
-                if (stand_in := promise.stand_in()) is not None and stand_in is not promise.value:
-                    for each in [each for each in promises if each.stand_in() is stand_in]:
-                        each.stand_in = lambda: None  # a weak reference would prevent the swap
-                    del vars(stand_in)["promise"]
-                    private.become(stand_in, promise.value)
-                    promise.value = stand_in
-            call.results = []
+                promise.run(is_in_order=True)
+            if (stand_in := promise.stand_in()) is not None:
+                for each in [each for each in promises if each.stand_in() is stand_in]:
+                    each.stand_in = lambda: None  # a weak reference would prevent the swap
+                del vars(stand_in)["promise"]
+                private.become(stand_in, promise.value)
+                promise.value = stand_in
 
-    def _fuse(self, result: _Promise) -> None:
+    def _fuse(self, last: Any) -> None:
         """All that can refuse comes first, so that PyTorch's steps are never run out of order."""
-        last = result
-        while last.call.applied is None and isinstance(last.call.args[0], _Promise):
-            last = last.call.args[0]
+        while last.step is _VIEW and isinstance(last.operands[0], _Promise):
+            last = last.operands[0]
         try:
-            if not last.is_fused:
-                raise LeftAlone("it computes nothing from its input")
-            lines, leaves, numbers = self._lines(last)
+            if last.step is _VIEW or last.dtype not in steps.REALS:
+                raise LeftAlone("it gives no result of its own in floating point")
+            # PyTorch does the small steps, such as those on parameters alone.
+            chain = Chain(last, lambda each: each.step is not _VIEW and each.shape == last.shape)
             with private.without_function_modes():
-                tensors = [_stand_for(each, self.device) for each in leaves]
-                kernel = fusing.Kernel(lines, tensors, numbers, last.shape)
+                kernel = fusing.Kernel(chain, last.shape, self.device)
         except LeftAlone as why:
             return self._hand_over(str(why))
-        values = list(map(_evaluate, leaves))
+        tensors = list(map(_value_of, chain.leaves))
         with private.without_function_modes():
-            if kernel.suits(values):
-                last.value = kernel.run(values)
-                self.fused += [step.name for step, _, _ in lines]
-        _evaluate(result)
-
-    def _lines(self, last: _Promise) -> tuple[tuple[steps.Line, ...], list[Any], list[float]]:
-        needed = {last}
-        for call in reversed(self.calls):
-            if call.results[0] in needed and call.applied:
-                needed.update(t for t in call.applied.operands if getattr(t, "is_fused", False))
-        lines: list[steps.Line] = []
-        places, leaves, numbers = {}, [], []  # type: ignore[var-annotated]
-        for promise in (call.results[0] for call in self.calls if call.results[0] in needed):
-            step, operands, own = promise.call.applied
-            for each in operands:
-                if id(each) not in places:
-                    places[id(each)] = ~len(leaves)
-                    leaves.append(each)
-            lines.append((step, promise.dtype, tuple(places[id(each)] for each in operands)))
-            places[id(promise)] = len(lines) - 1
-            numbers += own
-        return tuple(lines), leaves, numbers
+            if (made := kernel.run(tensors)) is not None:
+                last.value, self.fused = made, chain
 
 
-def _evaluate(value: Any) -> Any:
-    if not isinstance(value, _Promise):
-        return value
-    if value.value is None:
-        value.call.run(_evaluate)
-    return value.value
-
-
-def _stand_for(leaf: Any, device: torch.device) -> Tensor:
-    if not isinstance(leaf, _Promise):
-        return leaf  # type: ignore[no-any-return]
-    with stock.unseen():
-        made = torch.empty((), dtype=leaf.dtype, device=device).expand(leaf.shape)
-        return made.requires_grad_(leaf.needs)
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    found = [values] if isinstance(values, Tensor) else []
-    if isinstance(values, _CONTAINERS):
-        for each in values.values() if isinstance(values, dict) else values:
-            if isinstance(each, Tensor):
-                found.append(each)
-            elif isinstance(each, _CONTAINERS):
-                found += tensors_in(each)
-    return found
-
-
-def _holds_stray(value: Any) -> bool:
-    """Whether it has a tensor that was made from a stand-in out of our sight."""
-    return any(each.is_meta and _promised(each) is each for each in tensors_in(value))
+def _only_slices(key: Any) -> bool:
+    parts = key if type(key) is tuple else [key]
+    return all(each is None or each is ... or type(each) in (int, slice) for each in parts)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
@@ -19,7 +18,6 @@ from nonlin.models.report import Status
 
 # Without gradients, a kernel repays the cost of capture only from this many elements.
 _LEAST_FOR_INFERENCE = 1 << 18
-_SMOOTH = {"silu", "mish", "softplus", "logsigmoid", "elu", "celu", "selu"}
 _INNER = "_nonlin_inner"  # the forward that the instance already had, if any
 _HANDLE = "_nonlin_forward"  # finds it again if someone wraps it in turn
 
@@ -27,28 +25,24 @@ _HANDLE = "_nonlin_forward"  # finds it again if someone wraps it in turn
 class Forward:
     """`watches` says what a ledger drops in its calls. "nothing" pauses a caller's ledger."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.status = module, Status("")
-
-    def start(self, captures: bool, watches: str | None) -> None:
-        self.captures, self.watches = captures, watches
-        self.infers = captures  # whether capture pays without gradients
-        self.is_single = False  # whether its formula is one step
-        # Each is by `training`: whether the first such call was captured, and had nothing to watch.
-        self.verdicts: dict[bool, bool] = {}
-        self.idle: set[bool] = set()
-
+    module: nn.Module
     __call__: Callable[..., Any]  # see `attach`
 
+    def start(self, captures: bool, watches: str | None, status: Status) -> None:
+        self.captures, self.watches, self.status = captures, watches, status
+        self.infers: Any = captures  # whether capture pays without gradients
+        # Each is by `training`: what the first such call fused, and if it had nothing to watch.
+        self.verdicts: dict[bool, list[str]] = {}
+        self.idle: set[bool] = set()
+
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        forward = _stock(module)
-        if is_compiling() or private.is_jit_tracing():
+        forward, book = _stock(module), ledger.thread.ledger
+        if _must_stand_aside():
             return forward(*args, **kwargs)
         if self.captures and self.verdicts.get(module.training, True):
-            return self._captured(module, forward, args, kwargs)
-        if not (self.watches and torch.is_grad_enabled() and can_watch()):
+            return self._captured(module.training, forward, args, kwargs)
+        if not (self.watches and is_grad_enabled()) or ledger.is_overseen():
             return forward(*args, **kwargs)
-        book = ledger.thread.ledger
         if book is not None:
             was_paused, book.is_paused = book.is_paused, self.watches == "nothing"
             try:
@@ -58,38 +52,29 @@ class Forward:
         if self.watches == "nothing" or module.training in self.idle:
             return forward(*args, **kwargs)
         book = ledger.Ledger(self.watches)
-        self.status.tally = book.tally
-        result = recompute.watch(book, forward, args, kwargs)
+        self.status.tally, result = book.tally, recompute.watch(book, forward, args, kwargs)
         if not (book.chains or book.has_work):
             self.idle.add(module.training)
         return result
 
-    def _captured(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    def _captured(self, training: bool, forward: Any, args: Any, kwargs: Any) -> Any:
         with private.without_function_modes():
-            inputs = capture.tensors_in([args, kwargs])
-            is_served = (
-                bool(inputs) and not _must_stand_aside() and all(map(steps.is_dense, inputs))
-            )
-            is_served = is_served and inputs[0].dtype in steps.REALS and inputs[0].numel() > 0
-            is_served = is_served and devices.is_equipped(inputs[0].device)
-            tape = is_served and capture.Tape(
-                inputs, module.training not in self.verdicts, self.is_single
-            )
+            inputs = steps.tensors_in([args, kwargs])
+            x = inputs[0] if inputs and all(map(steps.is_dense, inputs)) else None
+            is_real = x is not None and x.dtype in steps.REALS and x.numel() > 0
+            is_served = is_real and devices.is_equipped(inputs[0].device)
+            tape = is_served and capture.Tape(inputs[0], self.verdicts.get(training))
         if not tape:
             return forward(*args, **kwargs)
-        result = tape.run(forward, args, kwargs)
-        if not torch.is_grad_enabled():  # then only arithmetic can repay a capture
-            self.infers = len(tape.fused) > 1 or not _SMOOTH.isdisjoint(tape.fused)
+        result, chain = tape.run(forward, args, kwargs), tape.fused
+        if not is_grad_enabled():  # then only arithmetic can repay a capture
+            self.infers = chain and (len(chain.names) > 1 or chain.task.formula.is_transcendental)
         # The first verdict stands, since a checkpoint's two passes must save the same tensors.
-        if module.training not in self.verdicts and (tape.fused or tape.left):
-            self.is_single = len(tape.fused) == 1 and (self.is_single or not self.verdicts)
-            self.verdicts[module.training] = bool(tape.fused)
-            if tape.fused:
-                what = f"one kernel for {', '.join(dict.fromkeys(tape.fused))}"
-                self.status.detail = f"{type(module).__name__} -> {what}"
-                self.status.is_left = False
-            elif not any(self.verdicts.values()):
-                self.status.detail, self.status.is_left = str(tape.left), True
+        if training not in self.verdicts and (chain or tape.left):
+            self.verdicts[training] = chain.names if chain else []
+            if chain or not any(self.verdicts.values()):
+                what = chain and f"{type(self.module).__name__} -> one kernel for {chain.name}"
+                self.status.detail, self.status.is_left = what or str(tape.left), not chain
         return result
 
     # Libraries read a forward's signature, and Accelerate wraps its function.
@@ -141,7 +126,7 @@ _METHODS = {
 }
 
 
-def attach(module: nn.Module, captures: bool, watches: str | None) -> Forward:
+def attach(module: nn.Module, captures: bool, watches: Any, status: Any = None) -> Forward:
     """Pickles name it, where another library has wrapped our forward."""
     kind, held = type(module), vars(module)
     if kind not in _kinds:
@@ -163,17 +148,18 @@ def attach(module: nn.Module, captures: bool, watches: str | None) -> Forward:
     if _HANDLE not in held:
         if "forward" in held:
             held[_INNER] = held["forward"]
-        held["forward"] = held[_HANDLE] = made = _kinds[kind](module)
+        held["forward"] = held[_HANDLE] = made = _kinds[kind]()
+        made.module = module
         held.update({name: getattr(made, own) for name, own in _METHODS.items()})
     ours: Forward = held[_HANDLE]
-    ours.start(captures, watches)
+    ours.start(captures, watches, status or Status(""))
     return ours
 
 
 def detach(module: nn.Module) -> None:
     held = vars(module)
     if _HANDLE in held:
-        held[_HANDLE].start(False, None)
+        held[_HANDLE].start(False, None, Status(""))
         if held.get("forward", held[_HANDLE]) is held[_HANDLE]:  # or else a wrapper still calls it
             for name in ("forward", _HANDLE, *_METHODS):
                 held.pop(name, None)
@@ -200,7 +186,7 @@ class SwappedFunction:
     """Where a module that release 0.1 pickled holds an activation function, `original`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if can_watch() and ledger.thread.ledger is None:
+        if not (_must_stand_aside() or ledger.is_overseen() or ledger.thread.ledger):
             return recompute.watch(ledger.Ledger("calls"), self.original, args, kwargs)
         return self.original(*args, **kwargs)
 
@@ -227,11 +213,6 @@ def _stock(module: nn.Module) -> Any:
     return module.__dict__.get(_INNER) or functools.partial(type(module).forward, module)
 
 
-def can_watch() -> bool:
-    return not (is_compiling() or _must_stand_aside() or ledger.is_overseen())
-
-
 def _must_stand_aside() -> bool:
-    if not private.CAN_REWIRE:
-        return True
-    return bool(ledger.is_transformed() or private.is_dynamo_active())
+    is_traced = not private.CAN_REWIRE or is_compiling() or private.is_jit_tracing()
+    return bool(is_traced or ledger.is_transformed() or private.is_dynamo_active())

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from nonlin.frontends.torch import torch_private as private
 from nonlin.models import remaking, steps
-from nonlin.models.remaking import Made, Place, Source, Use
-from nonlin.models.report import Tally
+from nonlin.models.sources import Place, Source, Use
 
 OWN_KERNEL = "an activation"
 PRODUCTS = ("mul", "multiply", "imul")
@@ -52,76 +51,58 @@ class Ledger:
     def __init__(self, watches: str) -> None:
         self.chains, self.products = watches == "chains", watches == "products"
         self.is_paused = self.has_work = False
-        self.tally = Tally()
-        self.exposed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.tally: list[tuple[str, str, int]] = []
         self.sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
 
-    def source(self, tensor: Tensor) -> Source:
-        found = self.sources.get(tensor.untyped_storage())
-        if found is None or not found.is_current():
-            return self._new_source(tensor)
+    def source(self, tensor: Tensor, *, is_new: bool = False) -> Source:
+        old = found = self.sources.get(storage := tensor.untyped_storage())
+        if found is None or is_new or not found.is_current():
+            found = self.sources[storage] = Source(tensor)
+            found.is_exposed = old is not None and old.is_exposed
         return found
 
-    def _new_source(self, tensor: Tensor) -> Source:
-        made = self.sources[storage := tensor.untyped_storage()] = Source(tensor)
-        made.is_exposed = storage in self.exposed
-        return made
-
-    def uses(self, tensors: Sequence[Tensor], count: int) -> list[Use | Tensor] | None:
-        """For the operands of a result that has `count` elements. A small constant is copied."""
+    def hold(self, term: steps.Term) -> steps.Term | None:
+        """The same term over what its tensors hold now. A small constant is copied."""
         found: list[Use | Tensor] = []
-        for each in tensors:
-            if each.is_inference():
-                return None
+        count = max(each.numel() for each in term.operands)
+        for each in term.operands:
             is_weight = isinstance(private.base_of(each), nn.Parameter)
-            is_small = 4 * each.numel() <= count
+            small = each.detach() if 4 * each.numel() <= count else None
             # A weight may be sharded or offloaded by the time that it is needed.
-            if is_small and each.dtype in steps.REALS and (is_weight or each.grad_fn is None):
-                found.append(each.detach().clone())
-            elif is_weight:
+            if small is not None and each.dtype in steps.REALS and (is_weight or not each.grad_fn):
+                found.append(small.clone())
+            elif is_weight or each.is_inference():
                 return None
             else:
-                found.append(
-                    Use(self.source(each), Place.of(each), each.detach() if is_small else None)
-                )
-        return found
+                found.append(Use(self.source(each), Place.of(each), small))
+        return term.over(found)
 
-    def note(
-        self, result: Tensor, lines: Any, uses: Any, numbers: Sequence[float], **more: Any
-    ) -> None:
-        source = self._new_source(result)
-        if (
-            uses
-            and not source.is_exposed
-            and result.nbytes == source.nbytes
-            and 0 not in result.stride()
-        ):
-            source.made = Made(lines, uses, numbers, Place.of(result), **more)
+    def note(self, result: Tensor, held: steps.Term | None, pads: Any = None) -> None:
+        source = self.source(result, is_new=True)
+        is_whole = result.nbytes == source.nbytes and 0 not in result.stride()
+        if held and is_whole and held.step.can_give(result.dtype) and not source.is_exposed:
+            held.dtype = result.dtype
+            source.made, source.place, source.pads = held, Place.of(result), pads
 
-    def note_step(self, result: Tensor, applied: steps.Applied, uses: Any, **more: Any) -> None:
-        line = applied.step, result.dtype, tuple(~i for i in range(len(applied.operands)))
-        self.note(result, (line,), uses, applied.numbers, **more)
-
-    def before_write(self, tensor: Tensor, *, is_certain: bool = True) -> None:
+    def before_write(self, tensor: Tensor) -> None:
         """Not every write changes a version. Recipes that start from it get a copy."""
-        source = self.sources.get(storage := tensor.untyped_storage())
-        if not is_certain:
-            self.exposed.add(storage)
-        if source is not None and is_certain:
-            del self.sources[storage]
-            source.retire()
-        elif source is not None:
+        if source := self.sources.get(tensor.untyped_storage()):
+            source.protect()
+            source.storage = lambda: None
+
+    def expose(self, tensor: Tensor) -> None:
+        """From now on it may be written at any time."""
+        if not tensor.is_inference():
+            source = self.source(tensor)
+            source.protect()
             source.made, source.is_exposed = None, True
-            if source.pin:
-                source.pin.copy()
 
     def keep_exact(self, tensor: Tensor) -> None:
         """An element that was picked out of it must stay equal to itself."""
         pending = list(filter(None, [self.sources.get(tensor.untyped_storage())]))
         for source in pending:
-            pending += (
-                [u.source for u in source.made.uses if isinstance(u, Use)] if source.made else []
-            )
+            operands = source.made.operands if source.made else ()
+            pending += [each.source for each in operands if isinstance(each, Use)]
             source.made = source.recipe = None
 
     def settle(self, results: Sequence[Tensor], first: int, operands: Any, name: str) -> None:
@@ -135,49 +116,42 @@ class Ledger:
             pending += [each for each, _ in node.next_functions]
             for slot in private.saved_slots(node):
                 saved = slot.data
-                if slot.unpack_hook is None and type(saved) is Tensor and steps.is_dense(saved):
-                    if (
-                        self.chains
-                        and not saved.is_meta
-                        and torch.is_autocast_enabled(saved.device.type)
-                    ):
-                        self._note_autocast(saved, operands)
+                is_open = slot.unpack_hook is None and type(saved) is Tensor
+                if is_open and steps.is_dense(saved) and not _must_stay(saved):
+                    if self.chains and not saved.is_meta:
+                        self._note_autocast(private.base_of(saved), operands)
                     stub = self._decide(slot, saved, name)
                     if stub and getattr(node, "recipe", None) and name == OWN_KERNEL:
                         stub.read_through(node)
 
-    def _note_autocast(self, saved: Tensor, operands: Sequence[Tensor]) -> None:
+    def _note_autocast(self, copy: Tensor, operands: Sequence[Tensor]) -> None:
         """Autocast makes its copy inside an operator, where no mode sees it."""
-        copy = private.base_of(saved)
-        node = copy.grad_fn
-        is_cast = node is not None and node.name() == "ToCopyBackward0"
-        if is_cast and copy.untyped_storage() not in self.sources:
+        node = copy.grad_fn if torch.is_autocast_enabled(copy.device.type) else None
+        if node and node.name() == "ToCopyBackward0" and copy.untyped_storage() not in self.sources:
             for x in operands:
                 if x.grad_fn and node.next_functions[0] == (x.grad_fn, x.output_nr):
-                    self.note_step(copy, steps.cast(x, copy.dtype), self.uses([x], 0))
+                    self.note(copy, self.hold(steps.cast(x, copy.dtype)))
 
     def _decide(self, slot: Any, saved: Tensor, saver: str) -> remaking.Stub | None:
-        is_tiny = saved.untyped_storage().nbytes() < _LEAST_BYTES
-        if (
-            is_tiny
-            or isinstance(private.base_of(saved), nn.Parameter)
-            or (source := self.source(saved)).is_kept
-        ):
+        source = self.source(saved)
+        if source.is_kept:
             return None
-        is_gate = source.made is not None and source.made.is_activation and saver in PRODUCTS
-        is_wanted = self.chains or (self.products and is_gate)
-        if source.recipe is None and is_wanted:
+        is_gate = source.made and source.made.step.is_activation and saver in PRODUCTS
+        is_wanted = (self.chains or (self.products and is_gate)) and not source.is_exposed
+        if is_wanted and source.recipe is None:
             source.recipe = remaking.recipe_for(source, may_copy=self.chains)
             if source.recipe:
-                self.tally.add("dropped", source.recipe.name, source.nbytes)
-        if (
-            not (source.recipe and is_wanted)
-            or source.is_exposed
-            or saved.dtype is not source.recipe.dtype
-        ):
+                name = source.recipe.chain.name + ", pad" * bool(source.pads)
+                self.tally.append(("dropped", name, source.nbytes))
+        if not (is_wanted and source.recipe and saved.dtype is source.place.dtype):
             source.is_kept = True
-            self.tally.add("kept", f"for {saver}", source.nbytes)
+            self.tally.append(("kept", f"for {saver}", source.nbytes))
             return None
         stub = remaking.Stub(source, Place.of(saved))
         slot.register_hooks(lambda _: stub, remaking.Stub.unpack)
         return stub
+
+
+def _must_stay(saved: Tensor) -> bool:
+    is_tiny = saved.untyped_storage().nbytes() < _LEAST_BYTES
+    return is_tiny or isinstance(private.base_of(saved), nn.Parameter)

@@ -9,17 +9,11 @@ from typing import Any
 
 from nonlin.reports import table
 
+KEEPS_OUTPUT = "PyTorch keeps only its output, which the next layer can share"
+
 
 class LeftAlone(Exception):
     """Says why something stays as it is."""
-
-
-class Tally(dict[tuple[str, str], tuple[int, int]]):
-    """For each action and detail, a count of tensors and their bytes."""
-
-    def add(self, action: str, detail: str, size: int) -> None:
-        count, total = self.get((action, detail), (0, 0))
-        self[action, detail] = count + 1, total + size
 
 
 @dataclass
@@ -28,7 +22,8 @@ class Status:
 
     detail: str
     is_left: bool = False
-    tally: Tally = field(default_factory=Tally, compare=False)
+    # For each tensor of the last pass: the action, a detail and its bytes.
+    tally: list[tuple[str, str, int]] = field(default_factory=list, compare=False)
 
 
 @dataclass(repr=False)
@@ -59,29 +54,21 @@ class Report:
             pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
             groups[pattern, "left" if each.is_left else "swapped", each.detail].append(path)
         rows = [
-            (pattern if len(paths) > 1 else _shown(paths[0]), len(paths), *rest)
+            (pattern if len(paths) > 1 else paths[0] or "(model)", len(paths), *rest)
             for (pattern, *rest), paths in groups.items()
         ]
         lines = [table(("module", "count", "action", "detail"), rows), ""] if rows else []
         lines.append(f"{len(self.swapped)} swapped, {len(self.skipped)} left.")
         if self.recomputed_in:
-            paths = ", ".join(map(_shown, self.recomputed_in))
+            paths = ", ".join(path or "(model)" for path in self.recomputed_in)
             lines.append(f"Cheap tensors are recomputed in backward for calls of {paths}.")
         return "\n".join([*lines, *self._last_pass()])
 
     def _last_pass(self) -> list[str]:
-        totals: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
-        for status in self.passes:
-            for key, amounts in status.tally.items():
-                totals[key].append(amounts)
-        rows = [
-            (*key, sum(n for n, _ in amounts), f"{sum(size for _, size in amounts) / 2**20:.1f}")
-            for key, amounts in sorted(totals.items())
-        ]
+        sizes = defaultdict(list)
+        for action, detail, size in sorted(each for s in self.passes for each in s.tally):
+            sizes[action, detail].append(size / 2**20)
+        rows = [(*key, len(each), f"{sum(each):.1f}") for key, each in sizes.items()]
         if not rows:
             return ["Print this again after a training pass, to see what it fused and dropped."]
         return ["", table(("last pass", "detail", "tensors", "MiB"), rows)]
-
-
-def _shown(path: str) -> str:
-    return path or "(model)"

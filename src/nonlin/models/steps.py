@@ -1,60 +1,26 @@
-"""A call of PyTorch's as one step of an elementwise formula, and a list of steps as a task."""
+"""A call of PyTorch's, read as one step of an elementwise formula."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nonlin import ops
 from nonlin.definitions import activations
-from nonlin.dtypes import FLOAT32, FLOAT64, FLOATS
-from nonlin.frontends.task import Task
+from nonlin.dtypes import FLOATS
 from nonlin.frontends.torch.plans import TO_TORCH
-from nonlin.ir.formula import Formula
-from nonlin.ir.graph import inputs, node, size_limit
-from nonlin.ir.value import Value, as_real
-from nonlin.spellings import translate
 from nonlin.spellings.table import TORCH
 
 REALS = {TO_TORCH[each]: each for each in FLOATS.values()}
-CASTS = {
-    getattr(Tensor, name)
-    for name in ("to", "type", "type_as", "float", "double", "half", "bfloat16")
-}
-# Steps that the table of spellings has no use for.
-_OWN: dict[str, Callable[..., Any]] = {
-    "cast": lambda x, dtype: x,
-    "prelu": lambda x, weight: ops.where(x > 0, x, weight * x),
-    "glu": lambda first, second: first * ops.sigmoid(second),
-    "batch_norm": ops.fma,
-    "layer_norm": lambda x, mean, scale, weight, bias: ops.fma((x - mean) * scale, weight, bias),
-}
-_TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "not_equal"}
-_TESTS |= {name for name in TORCH if name.startswith(("less", "greater"))}
-_LOGICAL = {*_TESTS, "and", "or", *(n for n in TORCH if n.startswith(("is", "logical", "bitwise")))}
-# PyTorch rounds these functions' numbers to the tensor's dtype; those of sums on the CPU only.
-_SUMS = {"add", "sub", "subtract", "radd", "rsub"}
-_COMPARING = {
-    *_TESTS,
-    "min",
-    "max",
-    "minimum",
-    "maximum",
-    "clamp",
-    "clamp_min",
-    "clamp_max",
-    "clip",
-    "hardtanh",
-    "hardshrink",
-}
-
+_CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16"
+CASTS = {getattr(Tensor, name) for name in _CASTS}
 NAMES: dict[Any, str] = {
     getattr(library, spelled): "r" * ("__r{" in form) + name
     for library in (torch, torch.special, functional, Tensor)
@@ -65,15 +31,23 @@ NAMES: dict[Any, str] = {
 } | {Tensor.__invert__: "bitwise_not"}
 ACTIVATIONS = {function for function, name in NAMES.items() if name in activations}
 
+_TESTS = "[lg][te]|eq|ne|not_equal|less.*|greater.*"
+_LOGICAL = re.compile(f"{_TESTS}|and|or|is.*|logical.*|bitwise.*")
+# PyTorch rounds these functions' numbers to the tensor's dtype; those of sums on the CPU only.
+_COMPARING = re.compile(f"{_TESTS}|m(in|ax)(imum)?|clamp.*|clip|hardtanh|hardshrink")
+_SUMS = {"add", "sub", "subtract", "radd", "rsub"}
+_WRITING = re.compile(r"__(set|setitem|i(?!nvert|nt|ndex|ter).*)__|(?!__).*_")
+
 
 class Step(NamedTuple):
     """In `args` and `kwargs`, the types Tensor, float and int stand for what varies by call."""
 
-    function: Any
+    function: Any  # PyTorch's, or one of ours that takes traced values
     name: str
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...] = ()
     narrows: Any = None  # the dtype that its operands are rounded to first, if any is wider
+    computes: Any = None  # the dtype that it works in, if it is a whole kernel
 
     def call(self, function: Any, tensors: Iterable[Any], numbers: Iterable[Any]) -> Any:
         supply = {Tensor: iter(tensors), float: (numbers := iter(numbers)), int: numbers}
@@ -81,50 +55,39 @@ class Step(NamedTuple):
         named = {key: next(supply[each]) if each in supply else each for key, each in self.kwargs}
         return function(*args, **named)
 
+    @property
+    def is_activation(self) -> bool:
+        return self.computes is not None or self.function in ACTIVATIONS
 
-class Applied(NamedTuple):
+    def can_give(self, dtype: Any) -> bool:
+        return dtype in REALS or (dtype is torch.bool and bool(_LOGICAL.fullmatch(self.name)))
+
+
+@dataclass(eq=False)
+class Term:
+    """A step with its operands: other terms, or whatever holds a tensor."""
+
     step: Step
-    operands: list[Any]
-    numbers: list[float]
+    operands: Sequence[Any]
+    numbers: Sequence[float] = ()
+    dtype: Any = None
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    def over(self, operands: Sequence[Any]) -> Term:
+        return Term(self.step, operands, self.numbers, self.dtype)
 
 
-# A step, the dtype of its result, and its operands: earlier lines, or ~i for the ith tensor.
-Line = tuple[Step, torch.dtype, tuple[int, ...]]
+def own(function: Any, name: str, *operands: Any) -> Term:
+    marks = tuple(Tensor if isinstance(each, Tensor) else each for each in operands)
+    return Term(Step(function, name, marks), [t for t in operands if isinstance(t, Tensor)])
 
 
-def is_dense(value: Any) -> bool:
-    return (
-        (type(value) is Tensor or type(value) is nn.Parameter)
-        and value.layout is torch.strided
-        and not (value.is_nested or value.is_quantized or value.is_neg())
-    )
+def cast(x: Tensor, dtype: torch.dtype) -> Term:
+    return own(_cast, "cast", x, dtype)
 
 
-def name_of(function: Any) -> str:
-    """A mode is shown the reading of an attribute as a `__get__`; this gives the attribute."""
-    name: str = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
-
-
-def writes(function: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the call overwrites its first argument."""
-    name = getattr(function, "__name__", "")
-    if name.startswith("__"):
-        return name in ("__setitem__", "__set__") or (name[2] == "i" and name not in _READS)
-    return name.endswith("_") or bool(kwargs.get("inplace"))
-
-
-_READS = ("__invert__", "__int__", "__index__", "__iter__")
-
-
-def cast(x: Any, dtype: torch.dtype) -> Applied:
-    return Applied(Step(Tensor.to, "cast", (Tensor, dtype)), [x], [])
-
-
-def read(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any], like: Any = None
-) -> Applied | None:
-    """None unless it is elementwise, on dense tensors and numbers. `like` gives their device."""
+def read(function: Any, args: Any, kwargs: Any, is_cpu: bool) -> Term | None:
+    """None unless it is elementwise, on dense tensors and numbers."""
     name = NAMES.get(function)
     if name is None or "out" in kwargs:
         return None
@@ -132,9 +95,7 @@ def read(
         return _along_an_axis(name, *args, **kwargs)
     tensors, numbers, marks = [], [], []
     for each in (*args, *kwargs.values()):
-        if isinstance(each, Tensor):
-            if not is_dense(each) or not (each.dtype in REALS or each.dtype is torch.bool):
-                return None
+        if is_dense(each) and (each.dtype in REALS or each.dtype is torch.bool):
             tensors.append(each)
             each = Tensor
         elif isinstance(each, float | int) and not isinstance(each, bool):
@@ -152,30 +113,28 @@ def read(
     # The dtype of a tensor with axes wins over that of a number, or of a tensor with none.
     kinds, narrows = {each.dtype for each in tensors if each.dim()} & REALS.keys(), None
     is_sum = name in _SUMS or (name in ("mul", "div") and not tensors[0].dim())
-    if len(kinds) == 1 and (
-        name in _COMPARING or (is_sum and (tensors[0] if like is None else like).is_cpu)
-    ):
+    if len(kinds) == 1 and ((is_sum and is_cpu) or _COMPARING.fullmatch(name)):
         (dtype,) = kinds
-        if "alpha" not in kwargs:
-            numbers = [REALS[dtype].round(each) for each in numbers]
+        numbers = numbers if "alpha" in kwargs else list(map(REALS[dtype].round, numbers))
         narrows = dtype if any(each.itemsize > dtype.itemsize for each in tensors) else None
     named = tuple(zip(kwargs, marks[len(args) :], strict=True))
-    step = Step(function, name, tuple(marks[: len(args)]), named, narrows)
-    return Applied(step, tensors, numbers)
+    return Term(Step(function, name, tuple(marks[: len(args)]), named, narrows), tensors, numbers)
 
 
-def _along_an_axis(name: str, input: Any, *rest: Any, **named: Any) -> Applied | None:
+def _along_an_axis(name: str, input: Any, *rest: Any, **named: Any) -> Term | None:
     (other,) = (*rest, *named.values()) or (-1,)
-    if not is_dense(input) or input.is_meta or input.dtype not in REALS:
+    if not (is_dense(input) and input.dtype in REALS and input.dim()) or input.is_meta:
         return None
     if name == "glu":
-        halves = list(input.chunk(2, other)) if input.shape[other] % 2 == 0 else None
-        return halves and Applied(Step(_glu, name, (Tensor, Tensor)), halves, [])  # type: ignore[return-value]
-    fits = other.numel() == 1 or other.shape == input.shape[1:2]
-    if not (is_dense(other) and other.dtype is input.dtype and fits and input.dim()):
+        return None if input.shape[other] % 2 else own(_glu, name, *input.chunk(2, other))
+    fits = is_dense(other) and (other.numel() == 1 or other.shape == input.shape[1:2])
+    if not fits or other.dtype is not input.dtype or other.is_meta:
         return None
-    weight = other.reshape(-1, *[1] * (input.dim() - 2))
-    return Applied(Step(_prelu, name, (Tensor, Tensor)), [input, weight], [])
+    return own(_prelu, name, input, other.reshape(-1, *[1] * (input.dim() - 2)))
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    return x.to(dtype) if isinstance(x, Tensor) else x
 
 
 def _glu(first: Tensor, second: Tensor) -> Tensor:
@@ -186,44 +145,24 @@ def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     return torch.where(x > 0, x, weight * x)
 
 
-def can_give(step: Step, dtype: torch.dtype) -> bool:
-    return dtype in REALS or (dtype is torch.bool and step.name in _LOGICAL)
+def is_dense(value: Any) -> bool:
+    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
+    return is_plain and not (value.is_nested or value.is_quantized or value.is_neg())
 
 
-def task_of(lines: tuple[Line, ...], arity: int, numbers: Sequence[float]) -> Task | None:
-    formula = formula_of(lines, arity)
-    if formula is None:
-        return None
-    compute = FLOAT64 if any(dtype is torch.float64 for _, dtype, _ in lines) else FLOAT32
-    return Task(formula, tuple(map(float, numbers)), compute, (REALS[lines[-1][1]],))
+def name_of(function: Any) -> str:
+    """A mode is shown the reading of an attribute as a `__get__`; this gives the attribute."""
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
 
 
-@lru_cache(maxsize=512)
-def formula_of(lines: tuple[Line, ...], arity: int) -> Formula | None:
-    """Every step is rounded to its own dtype, as PyTorch rounds it."""
-    is_double = any(dtype is torch.float64 for _, dtype, _ in lines)
-    count = itertools.count()
-    numbers = (Value(node("parameter", attr=index)) for index in count)
-    nodes = {~index: each for index, each in enumerate(inputs(arity))}
-    try:
-        with size_limit():
-            for index, (step, dtype, operands) in enumerate(lines):
-                given = [nodes[each] for each in operands]
-                if step.narrows:
-                    given = [node("round", each, attr=REALS[step.narrows]) for each in given]
-                result = step.call(_meaning(step), map(Value, given), numbers)
-                made = as_real(result) if dtype in REALS else result.node
-                is_narrow = dtype in REALS and dtype.itemsize < (8 if is_double else 4)
-                if is_narrow and index < len(lines) - 1:
-                    made = node("round", made, attr=REALS[dtype])
-                nodes[index] = made
-    except (TypeError, ValueError):  # an option that the table lacks, or too many steps
-        return None
-    return Formula("captured", arity, [made], [f"number{i}" for i in range(next(count))])
+def writes(function: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call overwrites its first argument."""
+    return bool(kwargs.get("inplace") or _WRITING.fullmatch(getattr(function, "__name__", "")))
 
 
-def _meaning(step: Step) -> Callable[..., Any]:
-    def spelled(*args: Any, inplace: bool = False, **kwargs: Any) -> Value:
-        return translate(f"__{step.name}__", *args, **kwargs)
-
-    return _OWN.get(step.name, spelled)
+def tensors_in(value: Any) -> list[Tensor]:
+    if not isinstance(value, list | tuple | dict):
+        return [value] if isinstance(value, Tensor) else []
+    parts = value.values() if isinstance(value, dict) else value
+    return [tensor for each in parts for tensor in tensors_in(each)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from nonlin.caching import remember
 from nonlin.frontends.torch import torch_private as private
+from nonlin.models.chains import Chain
 from nonlin.models.report import LeftAlone
-from nonlin.models.steps import Applied, Line
+from nonlin.models.steps import Term
 
 
 class Habits(NamedTuple):
@@ -23,30 +24,44 @@ class Habits(NamedTuple):
     keeps_layout: bool
 
 
-_dtypes: dict[Any, Any] = {}
-_known: dict[Any, Habits] = {}
+_known: dict[Any, Any] = {}
 
 
-def result_dtype(applied: Applied, device: torch.device) -> Any:
-    step, operands, numbers = applied
-    key = step, _setting(device), *[(each.dtype, each.dim() > 0) for each in operands]
-    if key not in _dtypes:
-        with unseen(), torch.no_grad():
-            result = step.call(step.function, [sample(t, device) for t in operands], numbers)
-        return remember(_dtypes, key, getattr(result, "dtype", None))
-    return _dtypes[key]
-
-
-def habits(
-    lines: tuple[Line, ...], tensors: Sequence[Tensor], numbers: Sequence[float], shape: Any
-) -> Habits:
-    """Without gradients, they are those of a call in which the full-sized tensors need one."""
-    device, is_training = tensors[0].device, any(each.requires_grad for each in tensors)
-    full = [each.shape == shape for each in tensors]
-    needs = [each.requires_grad for each in tensors] if is_training else full
-    key = lines, _setting(device), *full, *needs, *[(t.dtype, t.dim() > 0) for t in tensors]
+def result_dtype(term: Term, device: torch.device) -> Any:
+    key = term.step, _setting(device), *[(each.dtype, each.dim() > 0) for each in term.operands]
     if key in _known:
         return _known[key]
+    with unseen(), torch.no_grad():
+        samples = [_sample(each, device) for each in term.operands]
+        result = term.step.call(term.step.function, samples, term.numbers)
+    return remember(_known, key, getattr(result, "dtype", None))
+
+
+def cast_dtype(func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
+    """None if the call does more than cast."""
+    if kwargs.keys() & {"memory_format", "copy"} or any(each is True for each in args):
+        return None
+    with unseen():
+        made = func(*[_sample(t, device) if isinstance(t, Tensor) else t for t in args], **kwargs)
+    return made.dtype if isinstance(made, Tensor) and made.device == device else None
+
+
+def habits(chain: Chain, shape: Any, device: torch.device) -> Habits:
+    """Without gradients, they are those of a call in which the full-sized tensors need one."""
+    full, needs = [t.shape == shape for t in chain.leaves], [t.requires_grad for t in chain.leaves]
+    needs = needs if any(needs) else full
+    key = (
+        chain.lines,
+        _setting(device),
+        *full,
+        *needs,
+        *[(t.dtype, not t.shape) for t in chain.leaves],
+    )
+    found: Habits = _known.get(key) or remember(_known, key, _try(chain, full, needs, device))
+    return found
+
+
+def _try(chain: Chain, full: list[bool], needs: list[bool], device: torch.device) -> Habits:
     saved: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -55,12 +70,11 @@ def habits(
 
     with _trial(note):
         leaves = [
-            (sample(each, device) if is_full else each.new_ones([1] * (each.dim() > 0)))
-            for each, is_full in zip(tensors, full, strict=True)
+            _sample(t, device, 2 if f else 1) for t, f in zip(chain.leaves, full, strict=True)
         ]
         given = [t.requires_grad_(need).clone() for t, need in zip(leaves, needs, strict=True)]
-        values, supply = {~index: each for index, each in enumerate(given)}, iter(numbers)
-        for index, (step, _, operands) in enumerate(lines):
+        values, supply = {~index: each for index, each in enumerate(given)}, iter(chain.numbers)
+        for index, (step, _, operands) in enumerate(chain.lines):
             result = values[index] = step.call(step.function, map(values.get, operands), supply)
         sizes = {each.data_ptr(): each.itemsize for each in saved if each.shape == result.shape}
         kept = tuple(t is not result and any(t.is_set_to(s) for s in saved) for t in given)
@@ -68,9 +82,7 @@ def habits(
         if result.requires_grad:
             result.sum().backward()
         reached = tuple(each.grad is not None for each in leaves)
-    return remember(
-        _known, key, Habits(reached, kept, sum(sizes.values()), result.stride()[:1] != (2,))
-    )
+    return Habits(reached, kept, sum(sizes.values()), result.stride()[:1] != (2,))
 
 
 @cache
@@ -81,9 +93,9 @@ def clamps_as_we_do() -> bool:
         return bool(torch.autograd.grad(x.clamp(0, 1), x)[0] == 1)
 
 
-def sample(like: Tensor, device: torch.device) -> Tensor:
+def _sample(like: Any, device: torch.device, side: int = 2) -> Tensor:
     """It is transposed, to show whether a result follows its operand's layout."""
-    shape, strides = ((2, 2), (1, 2)) if like.dim() else ((), ())
+    shape, strides = ((side, side), (1, side)) if like.shape else ((), ())
     return torch.empty_strided(shape, strides, dtype=like.dtype, device=device).fill_(1)
 
 

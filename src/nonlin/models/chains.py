@@ -1,0 +1,81 @@
+"""A term and those that it is made from, as the task of one kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch.plans import TO_TORCH
+from nonlin.ir.formula import Formula
+from nonlin.ir.graph import inputs, node, size_limit
+from nonlin.ir.value import Value, as_real
+from nonlin.models.steps import NAMES, REALS, Step, Term
+from nonlin.spellings import translate
+
+# For each step: its result's dtype, and its operands, as earlier lines or ~i for the ith leaf.
+Lines = tuple[tuple[Step, torch.dtype, tuple[int, ...]], ...]
+
+
+class Chain:
+    """`task` is None if a step has an option that the table of spellings lacks."""
+
+    def __init__(self, last: Term, joins: Callable[[Any], bool] = lambda term: True) -> None:
+        terms = [last]
+        for term in terms:
+            for each in term.operands:
+                if isinstance(each, Term) and each not in terms and joins(each):
+                    terms.append(each)
+        terms.sort(key=lambda term: term.serial)
+        places = {id(term): index for index, term in enumerate(terms)}
+        leaves = {id(each): each for t in terms for each in t.operands if id(each) not in places}
+        places |= {key: ~index for index, key in enumerate(leaves)}
+        self.leaves = list(leaves.values())
+        self.lines: Lines = tuple(
+            (t.step, t.dtype, tuple([places[id(each)] for each in t.operands])) for t in terms
+        )
+        self.names = [term.step.name for term in terms]
+        self.name = ", ".join(dict.fromkeys(self.names))
+        self.numbers = [each for term in terms for each in term.numbers]
+        is_double = any(torch.float64 in (term.dtype, term.step.computes) for term in terms)
+        compute = torch.float64 if is_double else torch.float32
+        formula, scalars = formula_of(self.lines, compute), tuple(map(float, self.numbers))
+        self.task: Any = formula and Task(formula, scalars, REALS[compute], (REALS[last.dtype],))
+
+
+def as_term(task: Task, name: str, operands: Sequence[Any]) -> Term:
+    """A whole kernel, as one step of a longer chain."""
+    marks = (Tensor,) * len(operands) + (float,) * len(task.scalars)
+    step = Step(task.formula.at, name, marks, computes=TO_TORCH[task.dtype])
+    return Term(step, operands, task.scalars, TO_TORCH[task.output_dtypes[0]])
+
+
+@lru_cache(maxsize=512)
+def formula_of(lines: Lines, compute: torch.dtype) -> Formula | None:
+    """Every step is rounded to its own dtype, as PyTorch rounds it."""
+    arity, count = -min(min(operands) for _, _, operands in lines), itertools.count()
+    numbers = (Value(node("parameter", attr=index)) for index in count)
+    nodes = {~index: each for index, each in enumerate(inputs(arity))}
+    try:
+        with size_limit():
+            for index, (step, dtype, operands) in enumerate(lines):
+                given = [nodes[each] for each in operands]
+                if step.narrows:
+                    given = [node("round", each, attr=REALS[step.narrows]) for each in given]
+                meaning = partial(_spelled, step.name) if step.function in NAMES else step.function
+                result = step.call(meaning, map(Value, given), numbers)
+                nodes[index] = made = as_real(result) if dtype in REALS else result.node
+                if dtype in REALS and dtype is not compute:
+                    nodes[index] = node("round", made, attr=REALS[dtype])
+    except (TypeError, ValueError):  # the latter is for too many steps
+        return None
+    return Formula("captured", arity, [made], [f"number{i}" for i in range(next(count))])
+
+
+def _spelled(name: str, *args: Any, inplace: bool = False, **kwargs: Any) -> Value:
+    return translate(f"__{name}__", *args, **kwargs)
