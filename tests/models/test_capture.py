@@ -24,8 +24,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
-from nonlin.models import chains
 from nonlin.models.stock import clamps_as_we_do
+from nonlin.spellings import chains
 
 
 class Formula(nn.Module):

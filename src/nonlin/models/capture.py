@@ -19,10 +19,11 @@ from torch.overrides import TorchFunctionMode
 
 from nonlin.backends.layout import broadcast_shape
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models import fusing, steps, stock
-from nonlin.models.chains import Chain
+from nonlin.models import fusing, stock
 from nonlin.models.report import LeftAlone
-from nonlin.models.steps import Term, tensors_in
+from nonlin.spellings import steps
+from nonlin.spellings.chains import Chain
+from nonlin.spellings.steps import Term, tensors_in
 
 _VIEWS = re.compile(r"(view|reshape|expand)(_as)?|(un)?(flatten|squeeze)|contiguous|chunk|split")
 _SHAPE = {"shape", "size", "dim", "ndim", "numel", "dtype", "is_floating_point", "__len__"}

@@ -13,8 +13,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from nonlin.frontends.torch import devices
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models import capture, ledger, recompute, steps
+from nonlin.models import capture, ledger, recompute
 from nonlin.models.report import Status
+from nonlin.spellings import steps
 
 # Without gradients, a kernel repays the cost of capture only from this many elements.
 _LEAST_FOR_INFERENCE = 1 << 18

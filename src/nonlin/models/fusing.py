@@ -11,9 +11,9 @@ from nonlin.frontends.recipe import wanted_by
 from nonlin.frontends.torch import FRONTEND, autograd, devices, plans
 from nonlin.frontends.torch import torch_private as private
 from nonlin.models import ledger, stock
-from nonlin.models.chains import Chain, as_term
 from nonlin.models.report import KEEPS_OUTPUT, LeftAlone
-from nonlin.models.steps import REALS, Term, cast
+from nonlin.spellings.chains import Chain, as_term
+from nonlin.spellings.steps import REALS, Term, cast
 
 
 class Kernel:

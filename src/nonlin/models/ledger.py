@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models import remaking, steps
+from nonlin.models import remaking
 from nonlin.models.sources import Place, Source, Use
+from nonlin.spellings import steps
 
 OWN_KERNEL = "an activation"
 PRODUCTS = ("mul", "multiply", "imul")

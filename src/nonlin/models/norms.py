@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from nonlin import ops
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models.steps import Term, own
+from nonlin.spellings.steps import Term, own
 
 
 def _batch_norm(node: Any, x: Tensor, *running: Any, **given: Any) -> Term | None:

@@ -14,8 +14,9 @@ from torch import nn
 
 import nonlin.nn
 from nonlin.frontends.torch.torch_private import children_of
-from nonlin.models import forwards, steps
+from nonlin.models import forwards
 from nonlin.models.report import KEEPS_OUTPUT, Report, Status
+from nonlin.spellings import steps
 
 _TORCH_CLASSES = tuple(getattr(nn, name) for name in nonlin.nn.__all__ if hasattr(nn, name))
 _KEEP_OUTPUT = {"relu", "sigmoid", "tanh", nn.ReLU, nn.Sigmoid, nn.Tanh}

@@ -14,9 +14,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models import fusing, ledger, norms, steps
+from nonlin.models import fusing, ledger, norms
 from nonlin.models.report import LeftAlone
-from nonlin.models.steps import tensors_in
+from nonlin.spellings import steps
+from nonlin.spellings.steps import tensors_in
 
 # A difference in the last place of what these are given would be a whole step in their result.
 _JUMPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "heaviside"}

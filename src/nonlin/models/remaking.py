@@ -14,9 +14,9 @@ from nonlin.frontends.torch import devices, memory, plans
 from nonlin.frontends.torch import torch_private as private
 from nonlin.frontends.torch.replay import replay
 from nonlin.models import stock
-from nonlin.models.chains import Chain, as_term
 from nonlin.models.sources import Place, Source, Use
-from nonlin.models.steps import REALS
+from nonlin.spellings.chains import Chain, as_term
+from nonlin.spellings.steps import REALS
 
 # What counts as cheap. The second keeps a chain of residual sums from reaching back for ever.
 _MOST_STEPS, _MOST_READ = 24, 2

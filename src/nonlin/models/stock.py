@@ -12,9 +12,9 @@ from torch import Tensor
 
 from nonlin.caching import remember
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models.chains import Chain
 from nonlin.models.report import LeftAlone
-from nonlin.models.steps import Term
+from nonlin.spellings.chains import Chain
+from nonlin.spellings.steps import Term
 
 
 class Habits(NamedTuple):

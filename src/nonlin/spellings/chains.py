@@ -15,8 +15,8 @@ from nonlin.frontends.torch.plans import TO_TORCH
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node, size_limit
 from nonlin.ir.value import Value, as_real
-from nonlin.models.steps import NAMES, REALS, Step, Term
 from nonlin.spellings import translate
+from nonlin.spellings.steps import NAMES, REALS, Step, Term
 
 # For each step: its result's dtype, and its operands, as earlier lines or ~i for the ith leaf.
 Lines = tuple[tuple[Step, torch.dtype, tuple[int, ...]], ...]
