@@ -28,10 +28,19 @@ class Fit:
     terms: tuple[int, int]
 
 
-def mills_correction(v):
+def mills(v):
     ratio = v + mp.mpf("0.375")
     a = 4 * ratio / (1 - ratio)
-    return mp.ncdf(-a) * mp.exp(a * a / 2) * (a * 5 / 2 + 2) - 1
+    return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + 4)
+
+
+def curve_of_divisor(z):
+    r = mp.sqrt(z)
+    return (r / (2**r - 1) + r / 2 - 1 / mp.log(2)) / z
+
+
+def root_of_erfc(v):
+    return mp.root(mp.erfc(v + 1), 4)
 
 
 FITS = [
@@ -42,6 +51,14 @@ FITS = [
         lambda r: abs(r) / 2**r,
         ((-0.501, 0.501),) * 2,
         (6, 11),
+    ),
+    Fit(
+        "EXP2_DIVISOR",
+        "(r / (2^r - 1) + r / 2 - 1 / ln 2) / r^2 in z = r^2, |r| <= 0.501",
+        curve_of_divisor,
+        lambda z: z / 1.2,
+        ((0, 0.501**2),) * 2,
+        (2, 5),
     ),
     Fit(
         "EXPM1",
@@ -68,10 +85,18 @@ FITS = [
         (7, 12),
     ),
     Fit(
+        "ERFC_ROOT",
+        "erfc(a)^(1/4) in v = a - 1, 1 <= a <= 4 or 6",
+        root_of_erfc,
+        lambda v: 4 * root_of_erfc(v) ** 3,
+        ((0, 3), (0, 5)),
+        (8, 20),
+    ),
+    Fit(
         "MILLS",
-        "Phi(-a) exp(a^2 / 2) (2.5 a + 2) - 1 in v = a / (a + 4) - 0.375, a <= 15 or 39",
-        mills_correction,
-        lambda v: 1 / (1 + mills_correction(v)),
+        "Phi(-a) exp(a^2 / 2) (a + 4) in v = a / (a + 4) - 0.375, a <= 15 or 39",
+        mills,
+        lambda v: 1 / mills(v),
         ((-0.375, 15 / 19 - 0.375), (-0.375, 39 / 43 - 0.375)),
         (10, 23),
     ),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from nonlin.approx.coefficients import EXP2
+from nonlin.approx.coefficients import EXP2, EXP2_DIVISOR
 from nonlin.dtypes import DType
 from nonlin.ir.graph import node
 from nonlin.ir.value import Operand, Value, as_real, fma, where
@@ -105,18 +105,30 @@ def power_of_two(dtype: DType, rounded: Value) -> Value:
     return bits("from_bits", bits("shl", bits("to_bits", rounded), dtype.digits - 1))
 
 
-def exp2_parts(
-    dtype: DType, x: Value, rate: tuple[Operand, Operand], magic: Operand
-) -> tuple[Value, Value]:
-    """(s, q) with s (1 + q) = 2^(x rate + shift), where `magic` is `rounder(dtype, shift)`.
+def reduced(dtype: DType, x: Value, rate: Sequence[Operand], magic: Operand) -> tuple[Value, Value]:
+    """(s, r) with s 2^r = 2^(x rate + shift), where `magic` is `rounder(dtype, shift)`.
 
-    The rate is a sum of two floats and the product is never rounded, which keeps the far tails
+    The rate is a sum of floats and the product is never rounded, which keeps the far tails
     accurate. The caller keeps s normal, or discards the result.
     """
-    high, low = rate
-    rounded = fma(x, high, magic)
-    r = fma(x, low, fma(x, high, magic - rounded))
-    return power_of_two(dtype, rounded), r * polynomial(r, EXP2[dtype])
+    rounded = fma(x, rate[0], magic)
+    r = magic - rounded
+    for part in rate:
+        r = fma(x, part, r)
+    return power_of_two(dtype, rounded), r
+
+
+def exp2_parts(
+    dtype: DType, x: Value, rate: Sequence[Operand], magic: Operand
+) -> tuple[Value, Value]:
+    """The same, as (s, q) with 1 + q = 2^r."""
+    s, r = reduced(dtype, x, rate, magic)
+    return s, r * polynomial(r, EXP2[dtype])
+
+
+def exp2_divisor(dtype: DType, r: Value) -> Value:
+    """d with 1 + r / d = 2^r. For a caller that divides anyway, it is the shorter way."""
+    return fma(r, fma(r, polynomial(r * r, EXP2_DIVISOR[dtype]), -0.5), float(LOG2_E))
 
 
 def exp_parts(

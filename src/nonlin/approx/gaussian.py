@@ -1,4 +1,4 @@
-"""erf, erfc and x Phi(x), all from one fit of the normal distribution's tail."""
+"""erf, and then erfc and x Phi(x) from one fit of the normal distribution's tail."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from fractions import Fraction
 
 from nonlin.approx import blocks
 from nonlin.approx.blocks import FAR, HEADROOM, LOWER, SQRT_2, SQRT_2PI, at_most, polynomial
-from nonlin.approx.coefficients import ERF, MILLS
+from nonlin.approx.coefficients import ERF, ERFC_ROOT, MILLS
 from nonlin.approx.exponential import exp
-from nonlin.dtypes import DType
+from nonlin.dtypes import FLOAT64, DType
 from nonlin.ir.composite import Composite
 from nonlin.ir.value import Value, clamp, fma, maximum, where
 
@@ -26,13 +26,12 @@ def _gauss_parts(dtype: DType, a: Value, rate: Fraction, shift: int) -> tuple[Va
 
 
 def _mills_parts(dtype: DType, a: Value, scale: float = 1) -> tuple[Value, Value]:
-    """(w, d) with (1 + w) / d = Phi(-t) exp(t^2 / 2), at t = scale a."""
-    return polynomial(a / (a + 4 / scale) - 0.375, MILLS[dtype]), fma(a, 2.5 * scale, 2)
+    """(t, g) with t g = Phi(-b) exp(b^2 / 2) scale, at b = scale a.
 
-
-def _times(lead: Value, w: Value, q: Value) -> Value:
-    """lead (1 + w) (1 + q), rounding only small terms before the last step."""
-    return fma(lead, fma(w, q, w + q), lead)
+    What rounding takes from t, g mostly gives back.
+    """
+    t = 1 / (a + 4 / scale)
+    return t, polynomial(fma(a, t, -0.375), MILLS[dtype])
 
 
 def _reach(dtype: DType) -> float:
@@ -43,8 +42,8 @@ def _upper_tail(dtype: DType, x: Value) -> Value:
     """erfc(|x|), down through the subnormals."""
     a = at_most(abs(x), math.sqrt((dtype.bias + dtype.digits) * math.log(2)))
     s, q = _gauss_parts(dtype, a, Fraction(1), 64)
-    w, d = _mills_parts(dtype, a, float(SQRT_2))
-    return _times(2 / d, w, q) * s * 2.0**-64
+    t, g = _mills_parts(dtype, a, float(SQRT_2))
+    return blocks.joined((t * g, q)) * s * (float(SQRT_2) * 2.0**-64)
 
 
 def _lower_erfc(dtype: DType, x: Value) -> Value:
@@ -57,24 +56,25 @@ def _erf_near_zero(dtype: DType, x: Value) -> Value:
 
 
 def _lower_erf(dtype: DType, x: Value) -> Value:
-    far = blocks.with_sign_of(dtype, 1 - _upper_tail(dtype, x), x)
+    root = polynomial(at_most(abs(x), 6 if dtype is FLOAT64 else 4) - 1, ERFC_ROOT[dtype])
+    far = blocks.with_sign_of(dtype, fma(root * root, -(root * root), 1), x)
     return where(abs(x) < 1, _erf_near_zero(dtype, x), far)
 
 
 def _lower_product(dtype: DType, x: Value) -> Value:
     a = abs(x)
     s, q = _gauss_parts(dtype, a, Fraction(1, 2), HEADROOM)
-    w, d = _mills_parts(dtype, a)
-    # Raised before the division, or a tiny x would pass through the subnormals.
-    tail = where(a > _reach(dtype), 0, _times(a * s / d, w, q))
+    t, g = _mills_parts(dtype, a)
+    # Raised first, or a tiny x would pass through the subnormals.
+    tail = where(a > _reach(dtype), 0, blocks.joined((a * s * t * g, q)))
     return fma(tail, -LOWER, blocks.at_least(x, 0))
 
 
 def _lower_product_slope(dtype: DType, x: Value) -> Value:
     a = abs(x)
     raised = blocks.joined(_gauss_parts(dtype, a, Fraction(1, 2), HEADROOM))
-    w, d = _mills_parts(dtype, a)
-    tail = where(a > _reach(dtype), 0, fma(a, -_DENSITY, (1 + w) / d) * raised)
+    t, g = _mills_parts(dtype, a)
+    tail = where(a > _reach(dtype), 0, fma(a, -_DENSITY, t * g) * raised)
     return where(x < 0, tail * LOWER, fma(tail, -LOWER, 1))
 
 

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nonlin.approx import blocks
-from nonlin.approx.blocks import HEADROOM, at_most, exp_parts, joined, saturation
+from nonlin.approx.blocks import HEADROOM, LOG2_E, at_most, exp_parts, joined, rounder, saturation
 from nonlin.approx.coefficients import TANH_REMAINDER
-from nonlin.approx.exponential import exp, expm1_scaled
+from nonlin.approx.exponential import exp
 from nonlin.approx.logarithm import log1p, log1p_near_zero
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.ir.composite import Composite
-from nonlin.ir.value import Value, fma, maximum, where
+from nonlin.ir.value import Operand, Value, fma, maximum, where
+
+
+def _one_over_one_plus(dtype: DType, x: Value, rate: Sequence[Operand]) -> Value:
+    """1 / (1 + 2^(x rate))."""
+    s, r = blocks.reduced(dtype, x, rate, rounder(dtype))
+    d = blocks.exp2_divisor(dtype, r)
+    return d / fma(s, d + r, d)
 
 
 def _lower_sigmoid(dtype: DType, x: Value) -> Value:
-    s, q = exp_parts(dtype, at_most(x, saturation(dtype)), -1)
-    return where(x < -blocks.normal_limit(dtype), 0, 1 / fma(q, s, s + 1))
+    result = _one_over_one_plus(dtype, at_most(x, saturation(dtype)), blocks.split(dtype, -LOG2_E))
+    return where(x < -blocks.normal_limit(dtype), 0, result)
 
 
 def raised_square(raised: Value) -> Value:
@@ -53,10 +62,17 @@ def _bell(rate: int) -> Composite:
     return bell
 
 
+def tanh_parts(dtype: DType, s: Value, r: Value) -> tuple[Value, Value]:
+    """e - 1 and e + 1, times a factor that is 1 / ln 2 at r = 0, where e = s 2^r is at least 1."""
+    d = blocks.exp2_divisor(dtype, r)
+    grown = fma(d, s - 1, s * r)
+    return grown, fma(d, 2, grown)
+
+
 def _lower_tanh(dtype: DType, x: Value) -> Value:
-    twice = at_most(abs(x) * 2, saturation(dtype))
-    grown = expm1_scaled(dtype, twice, blocks.rounder(dtype))
-    return blocks.with_sign_of(dtype, grown / (grown + 2), x)
+    a = at_most(abs(x), saturation(dtype) / 2)
+    above, below = tanh_parts(dtype, *blocks.reduced(dtype, a, [float(2 * LOG2_E)], rounder(dtype)))
+    return blocks.with_sign_of(dtype, above / below, x)
 
 
 def _tanh_remainder(x: Value) -> Value:
@@ -69,8 +85,8 @@ def _lower_tanh_remainder(dtype: DType, x: Value) -> Value:
     a = abs(x)
     z = a * a
     small = z * a * blocks.polynomial(z, TANH_REMAINDER[dtype])
-    s, q = exp_parts(dtype, at_most(a, saturation(dtype)), 2)
-    large = (a - 1) + 2 / fma(q, s, s + 1)
+    gap = _one_over_one_plus(dtype, at_most(a, saturation(dtype)), [float(2 * LOG2_E)])
+    large = fma(gap, 2, a - 1)
     return blocks.with_sign_of(dtype, where(a < 1, small, large), x)
 
 

@@ -6,7 +6,7 @@ import math
 
 from nonlin.approx import blocks
 from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, joined, polynomial, rounder
-from nonlin.approx.coefficients import ATANH, EXPM1, TANH_REMAINDER
+from nonlin.approx.coefficients import ATANH, EXPM1
 from nonlin.approx.exponential import exp, expm1
 from nonlin.approx.logarithm import log1p
 from nonlin.approx.logistic import (
@@ -15,6 +15,7 @@ from nonlin.approx.logistic import (
     sigmoid,
     softplus,
     tanh,
+    tanh_parts,
     tanh_remainder,
     tanh_slope,
 )
@@ -125,11 +126,13 @@ def _ratio_decay(dtype: DType, x: Value, cap: Value) -> Value:
 
 
 def _lower_capped(dtype: DType, x: Value, cap: Value) -> Value:
-    u, raised = x * (1 / cap), _ratio_decay(dtype, x, cap)
-    z = u * u
-    near = fma(z * -polynomial(z, TANH_REMAINDER[dtype]), abs(x), abs(x))
-    far = fma(raised / (raised + RAISE), abs(cap) * -2, abs(cap))
-    return blocks.with_sign_of(dtype, where(z < 0.5, near, far), x)
+    a, size = abs(x), abs(cap)
+    end = blocks.at_most(size * (blocks.saturation(dtype) / 2), dtype.largest)
+    s, r = blocks.reduced(dtype, a, blocks.rate_over(dtype, size * 0.5), rounder(dtype))
+    above, below = tanh_parts(dtype, s, r)
+    # Near 0, `above` is a / size times a constant, with roundings and an underflow to be spared.
+    curved = where(s == 1, a, size) * (where(s == 1, float(2 * blocks.LOG2_E), above) / below)
+    return blocks.with_sign_of(dtype, where(a > end, size, curved), x)
 
 
 def _lower_capped_slope(dtype: DType, x: Value, cap: Value) -> Value:

@@ -8,13 +8,14 @@ Leaves
 Reals       add sub mul div neg abs sqrt fma floor rint select
 Booleans    lt le eq (false at NaN), and or not
             round (to the dtype `attr`)
-Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd iand ior
+Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd isub iand ior
 Before lowering only
     call            the Composite `attr`, applied to the arguments
     threshold       the argument, rounded to the dtype of the result
 After lowering only
     rarely          (condition, usual, *operands): the Routine `attr` of the operands where the
                     condition holds, and else the usual value. A back end branches round it
+    lookup          an entry of a table, which a back end has put in place of some arithmetic
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class Kind(Enum):
 
 _KINDS = {
     **dict.fromkeys(("flag", "truth", "lt", "le", "eq", "and", "or", "not"), Kind.BOOL),
-    **dict.fromkeys(("integer", "to_bits", "shl", "shr", "iadd", "iand", "ior"), Kind.BITS),
+    **dict.fromkeys(("integer", "to_bits", "shl", "shr", "iadd", "isub", "iand", "ior"), Kind.BITS),
 }
 
 
@@ -56,7 +57,7 @@ class Node:
         self.args = args
         self.attr = attr
         self.kind = _KINDS.get(op, Kind.REAL)
-        self.varying: bool = op in ("input", "flag") or any(arg.varying for arg in args)
+        self.varying: bool = op in ("input", "flag", "lookup") or any(arg.varying for arg in args)
 
 
 class Routine:

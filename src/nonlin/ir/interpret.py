@@ -38,6 +38,7 @@ _OPERATORS: Library = {
     "shl": operator.lshift,
     "shr": operator.rshift,
     "iadd": operator.add,
+    "isub": operator.sub,
     "iand": operator.and_,
     "ior": operator.or_,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,6 +85,31 @@ class Program:
 
     def is_summed(self, output: int) -> bool:
         return bool(self.sums and self.sums[output])
+
+    def is_exact(self, output: int) -> bool:
+        """Whether it only picks among values of its own dtype, so that rounding changes nothing."""
+        dtype = self.output_dtypes[output]
+
+        def step(current: Node, exact: list[bool]) -> bool:
+            match current.op:
+                case "input":
+                    return self.input_dtypes[current.attr] is dtype
+                case "real":
+                    return bool(dtype.round(current.attr) == current.attr)
+                case "uniform":
+                    is_threshold = self.uniform_nodes[current.attr].op == "threshold"
+                    return is_threshold and self.dtype.stored is dtype
+            picked = exact[current.op == "select" :]
+            return current.op in ("select", "neg", "abs") and all(picked)
+
+        return dtype is not MASK and fold([self.results[output]], step)[0]
+
+    def giving(self, results: Sequence[Node], dtypes: Sequence[DType], sums: Any = None) -> Program:
+        """A program of other primitives, with the same inputs and arguments."""
+        other = copy.copy(self)
+        other.results, other.nodes = list(results), ordered(results)
+        other.output_dtypes, other.sums, other.compiled = tuple(dtypes), sums, {}
+        return other
 
     def _stored(self, result: Node, output: int) -> Node:
         dtype = self.output_dtypes[output]

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from nonlin.backends.cpu.lookup import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import runtime, sum_walk
 from nonlin.backends.cpu.runtime.job import pack_job
+from nonlin.backends.cpu.tables import ENTRIES, Tabulated, tabulate
 from nonlin.backends.native.cpython import builtin
 from nonlin.backends.native.jit import Code, compiled_once, for_the_process
+from nonlin.backends.native.loops import Loops
 from nonlin.backends.native.target import host
 from nonlin.backends.protocol import Launch
 from nonlin.backends.threads import get_num_threads
 from nonlin.dtypes import MASK
 from nonlin.ir.lower import Program
+
+# Tables for this many values of a program's parameters. A schedule would fill memory with them.
+_MOST_TABLES = 4
 
 
 class Cpu:
@@ -25,10 +33,16 @@ class Cpu:
 
     @staticmethod
     def source(program: Program) -> str:
-        return emit_loop(program, host())
+        found = _tabulated(program)
+        return emit_loop(found.reader if found else program, host())
 
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         arguments = program.encoded_uniforms(scalars)
+        found, filled = _tabulated(program), program.compiled.setdefault(_filled, {})
+        if found and arguments not in filled and len(filled) < _MOST_TABLES:
+            filled[arguments] = arguments + _filled(found.filler, arguments)
+        if found and arguments in filled:
+            return self.bind(*job_of(found.reader), filled[arguments])
         return self.bind(*job_of(program), arguments)
 
     def load_table(self, table: bytes) -> Launch:
@@ -42,13 +56,31 @@ class Cpu:
 
 def job_of(program: Program) -> tuple[Code, bytes]:
     names = ["loop"] if program.sums is None else ["loop", "finish"]
-    code = compiled_once(program.compiled, Cpu, lambda: Code(Cpu.source(program), *names))
+    code = compiled_once(program.compiled, Cpu, lambda: Code(emit_loop(program, host()), *names))
     job = code.addresses[0], 16 if len(program.nodes) < 20 else 8, len(program.input_dtypes)
     if program.sums is None:
         return code, pack_job(*job)
     marks = [*(each is MASK for each in program.input_dtypes), *program.sums]
     marked = sum(mark << index for index, mark in enumerate(marks))
     return code, pack_job(*job, (sum_walk(), code.addresses[1], marked))
+
+
+def _tabulated(program: Program) -> Tabulated | None:
+    if Tabulated not in program.compiled:
+        program.compiled.setdefault(Tabulated, tabulate(program, host()))
+    found: Tabulated | None = program.compiled[Tabulated]
+    return found
+
+
+def _filled(filler: Program, arguments: bytes) -> bytes:
+    """Its outputs, interleaved, when every 16-bit pattern is in each input that it reads."""
+    tables = [np.empty(ENTRIES, f"u{each.size}") for each in filler.output_dtypes]
+    arrays = [np.arange(ENTRIES, dtype=np.uint16)] * len(filler.input_dtypes) + tables
+    sizes = tuple(each.itemsize for each in arrays)
+    addresses = tuple(each.ctypes.data for each in arrays)
+    loops = Loops((ENTRIES,), tuple((size,) for size in sizes), sizes, addresses).words()
+    Cpu(lambda: 1).bind(*job_of(filler), arguments)(ctypes.addressof(loops))
+    return np.stack(tables, 1).tobytes()
 
 
 @for_the_process

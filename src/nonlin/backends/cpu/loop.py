@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nonlin.backends.cpu.vectors import ELEMENTS, Vector, VectorWriter
+from nonlin.backends.cpu import strategy
+from nonlin.backends.cpu.storage import ELEMENTS, StorageWriter
+from nonlin.backends.cpu.vectors import Vector, VectorWriter
 from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, MASK, DType
 from nonlin.ir import accumulate
@@ -28,6 +30,7 @@ _BINARY = {
     "shl": "shl",
     "shr": "lshr",
     "iadd": "add",
+    "isub": "sub",
     "iand": "and",
     "ior": "or",
 }
@@ -37,8 +40,9 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "floor": "floor", "r
 def emit_loop(program: Program, target: Target) -> str:
     """The LLVM module of a program. A summed output's operand holds its running sums."""
     compute, real = program.compute, ELEMENTS[program.compute]
-    narrow_inputs = set(program.input_dtypes) <= {BFLOAT16, MASK}
-    writer = VectorWriter(target, _lanes(program, target), nans_fit_bfloat16=narrow_inputs)
+    chosen = strategy.choose(program, target)
+    nans_fit = set(program.input_dtypes) <= {BFLOAT16, MASK}
+    writer = StorageWriter(target, chosen.lanes, chosen.is_paired, nans_fit)
     first, values = len(program.input_dtypes), dict[Node, Vector]()
     for each in program.nodes:
         if each.op == "uniform":
@@ -47,6 +51,11 @@ def emit_loop(program: Program, target: Target) -> str:
         elif not each.varying and each.op != "rarely" and all(a in values for a in each.args):
             values[each] = _operation(writer, compute, each, [values[a] for a in each.args])
 
+    def look_up(current: Node, addresses: list[str]) -> Vector:
+        source, offset, stride, dtype = current.attr
+        table = writer.scalar(f"getelementptr i8, ptr %arguments, i64 {offset}")
+        return writer.look_up(addresses[source], table, dtype, stride)
+
     def body(addresses: list[str]) -> None:
         for place, each in enumerate(program.nodes, 1):
             if place % _LONGEST_BLOCK == 0:
@@ -54,20 +63,25 @@ def emit_loop(program: Program, target: Target) -> str:
             if each.op in ("input", "flag"):
                 dtype = program.input_dtypes[each.attr]
                 values[each] = writer.load(addresses[each.attr], dtype, compute)
+            elif each.op == "lookup":
+                values[each] = look_up(each, addresses)
             elif each not in values:
-                values[each] = _operation(writer, compute, each, [values[a] for a in each.args])
-        for index, (result, dtype) in enumerate(
-            zip(program.results, program.output_dtypes, strict=True)
-        ):
-            if not program.is_summed(index):
-                writer.store(addresses[first + index], values[result], dtype)
-                continue
-            places = _running_sum(writer, compute, addresses[first + index])
-            given = [*(writer.load(each, compute, compute) for each in places), values[result]]
-            for address, routine in zip(
-                places, (accumulate.NEXT_HIGH, accumulate.next_low(program)), strict=True
-            ):
-                writer.store(address, _inline(writer, compute, routine, given), compute)
+                made = _operation(writer, compute, each, [values[a] for a in each.args])
+                values[each] = (
+                    writer.abreast(made, chosen.registers) if each in chosen.ties else made
+                )
+        for index, dtype in enumerate(program.output_dtypes):
+            address, result = addresses[first + index], values[program.results[index]]
+            if program.is_summed(index):
+                places = _running_sum(writer, compute, address)
+                given = [*(writer.read(each, real) for each in places), result]
+                routines = accumulate.NEXT_HIGH, accumulate.next_low(program)
+                for at, routine in zip(places, routines, strict=True):
+                    writer.write(at, _inline(writer, compute, routine, given))
+            elif result.element == "i16":  # straight from a table
+                writer.write(address, result)
+            else:
+                writer.store(address, result, dtype, is_exact=program.is_exact(index))
 
     header = (
         f"; {ascii(program.name)[1:-1]} for {target.instruction_set}.\n"
@@ -87,7 +101,7 @@ def emit_loop(program: Program, target: Target) -> str:
     return header + module_of(writer, *functions)
 
 
-def _finish(writer: VectorWriter, program: Program) -> str:
+def _finish(writer: StorageWriter, program: Program) -> str:
     """A function that overwrites the start of each buffer of running sums with their totals."""
     compute, first = program.compute, len(program.input_dtypes)
     summed = [
@@ -97,7 +111,7 @@ def _finish(writer: VectorWriter, program: Program) -> str:
     def body(addresses: list[str]) -> None:
         for (_, dtype), source, to in zip(summed, addresses[::2], addresses[1::2], strict=True):
             given = [
-                writer.load(each, compute, compute)
+                writer.read(each, ELEMENTS[compute])
                 for each in _running_sum(writer, compute, source)
             ]
             writer.store(
@@ -161,21 +175,17 @@ def module_of(writer: VectorWriter, *functions: str) -> str:
     return "\n".join([*functions, *sorted(writer.declarations), ""])
 
 
-def _inline(writer: VectorWriter, compute: DType, routine: Routine, args: list[Vector]) -> Vector:
+def _inline(writer: StorageWriter, compute: DType, routine: Routine, args: list[Vector]) -> Vector:
     known = dict(zip(routine.symbols, args, strict=True))
     return fold([routine.result], partial(_operation, writer, compute), known)[0]
 
 
-def _lanes(program: Program, target: Target) -> int:
-    # Several registers at a time hide latency; a long program has enough work without that.
-    # What is alive across a rare branch is spilled, so one with such a branch takes fewer.
-    branches = any(each.op == "rarely" for each in program.nodes)
-    registers = 1 if len(program.nodes) >= 200 else 2 if branches else 4
-    return max(8, registers * target.vector_bits // program.compute.bits)
-
-
-def _operation(writer: VectorWriter, compute: DType, current: Node, args: list[Vector]) -> Vector:
+def _operation(writer: StorageWriter, compute: DType, current: Node, args: list[Vector]) -> Vector:
     real, integer = ELEMENTS[compute], f"i{compute.bits}"
+    if current.op in ("and", "or") and not writer.target.has_mask_registers:
+        # On single bits, LLVM would pack the lanes into bytes and then unpack them.
+        wide = [writer.cast("sext", each, integer) for each in args]
+        return writer.binary("icmp slt", writer.binary(current.op, *wide), 0)
     if current.op in _BINARY:
         return writer.binary(_BINARY[current.op], *args)
     if current.op in _INTRINSICS:

@@ -45,17 +45,22 @@ def define_move(module: ir.Module) -> Function:
     with f.repeat(lambda: done < count):
         run = f.variable(f.minimum(shape[0] - index[0], count - done))
         memory, staged = locate(f, base, strides, index, depth), buffer + done * size
-        to = f.choose(outward, memory, staged), f.choose(outward, strides[0], size)
-        source = f.choose(outward, staged, memory), f.choose(outward, size, strides[0])
+        rows = f.variable(1)
         is_tile = f.variable(0)
         with f.when(run.equals(shape[0]) & outward.equals(0) & (run % TILE).equals(0)):
             fits = (index[1] + TILE <= shape[1]) & (run * TILE <= count - done)
-            is_tile.set(fits & strides[1].equals(size) & strides[0].differs(size))
+            is_tile.set(fits & strides[1].equals(size) & strides[0].differs(size) & strides[0].differs(0))
         with f.when(is_tile):
             f.call(transpose, staged, memory, strides[0], run, size)
-            run.set(run * TILE)
+            rows.set(TILE)
         with f.when(is_tile.equals(0)):
-            f.call(copy, *to, *source, run, size)
+            with f.when(run.equals(shape[0]) & (strides[1].differs(size) | strides[0].equals(0))):
+                rows.set(f.minimum(shape[1] - index[1], (count - done) // run))
+            sides = (memory, strides[0], strides[1]), (staged, size, run * size)
+            to = [f.choose(outward, *pair) for pair in zip(*sides, strict=True)]
+            source = [f.choose(outward, *pair) for pair in zip(*sides[::-1], strict=True)]
+            f.call(copy, *to, *source, run, rows, size)
+        run.set(run * rows)
         done.set(done + run)
         advance(f, index, shape, run)
     f.leave()
@@ -84,35 +89,41 @@ def _define_transpose(module: ir.Module) -> Function:
 
 
 def _define_copy(module: ir.Module) -> Function:
-    """copy(to, its stride, source, its stride, count, element size), touching no other byte."""
-    f = Function(module, "copy", 6)
+    """copy(to, source, columns, rows, element size), touching no other byte.
+
+    Each side is an address, a stride along a row, and one between rows.
+    """
+    f = Function(module, "copy", 9)
+    to, to_stride, to_step, source, stride, step, count, rows, element_size = f.args
     for size in (1, 2, 4, 8):
-        with f.when(f.args[5].equals(size)):
-            _copy_elements(f, size)
+        with f.when(element_size.equals(size)), f.count(0, rows) as row:
+            _copy_row(f, to + row * to_step, to_stride, source + row * step, stride, count, size)
     f.leave()
     return f
 
 
-def _copy_elements(f: Function, size: int) -> None:
-    to, to_stride, source, stride, count, _ = f.args
-    element, lanes = ir.IntType(8 * size), _CHUNK // size
-    done = f.variable(0)
+def _copy_row(
+    f: Function, to: Word, to_stride: Word, source: Word, stride: Word, count: Word, size: int
+) -> None:
+    element, lanes, done = ir.IntType(8 * size), _CHUNK // size, f.variable(0)
 
-    def load(kind: ir.Type) -> ir.Value:
-        return f.builder.load((source + done * stride).pointer(kind), align=1)
-
-    def store(value: ir.Value) -> None:
-        f.builder.store(value, (to + done * to_stride).pointer(value.type), align=1)
+    def copy_lanes(first: Word, step: int) -> None:
+        kind = ir.VectorType(element, max(1, step * lanes))
+        loaded = f.builder.load((source + first * (step * size)).pointer(kind), align=1)
+        picks = ir.VectorType(ir.IntType(32), lanes)([step * i for i in range(lanes)])
+        kept = f.builder.shuffle_vector(loaded, loaded, picks)
+        f.builder.store(kept, (to + first * size).pointer(kept.type), align=1)
 
     # Broadcast, contiguous and every second element, each as one load and a shuffle. The last
     # reads one element past those that it keeps, so it stops short of the end.
     for step, spare in ((0, 0), (1, 0), (2, 1)):
-        with f.when(to_stride.equals(size) & stride.equals(step * size)):
-            with f.repeat(lambda spare=spare: done + (lanes + spare) <= count):  # type: ignore[misc]
-                loaded = load(ir.VectorType(element, max(1, step * lanes)))
-                picks = ir.VectorType(ir.IntType(32), lanes)([step * i for i in range(lanes)])
-                store(f.builder.shuffle_vector(loaded, loaded, picks))
+        end = count - (lanes + spare)
+        with f.when(to_stride.equals(size) & stride.equals(step * size) & (end >= 0)):
+            with f.repeat(lambda end=end: done < end):  # type: ignore[misc]
+                copy_lanes(done, step)
                 done.set(done + lanes)
-    with f.repeat(lambda: done < count):
-        store(load(element))
-        done.set(done + 1)
+            copy_lanes(end, step)
+            done.set(end + lanes)
+    with f.count(done, count) as column:
+        value = f.builder.load((source + column * stride).pointer(element), align=1)
+        f.builder.store(value, (to + column * to_stride).pointer(element), align=1)

@@ -134,7 +134,7 @@ def define_walk(module: ir.Module, target: Target) -> Function:
     may_repeat = f.variable(masked.equals(0))
     with f.count(0, inputs) as source, f.count(inputs, operands) as result:
         may_repeat.set(may_repeat & base(source).differs(base(result)))
-    long_rows = shape[0] >= f.choose(staged, TILE_WIDTH + 1, STEP)
+    long_rows = shape[0] >= f.choose(staged, 2 * BLOCK, STEP)
     by_rows = long_rows & staged.equals(0) & ((shape[0] % STEP).equals(0) | may_repeat)
 
     with f.count(0, depth) as axis:

@@ -1,0 +1,43 @@
+"""How a program is laid over one processor's registers. No choice here changes a bit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from nonlin.backends.native.target import Target
+from nonlin.dtypes import BFLOAT16, FLOAT32, MASK
+from nonlin.ir.graph import Node
+from nonlin.ir.lower import Program
+
+_LONG = 200  # operations. Such a program has enough work in flight with one register
+_FREE = ("input", "flag", "to_bits", "from_bits", "not")
+_TIE_EVERY = 2
+
+
+class Strategy(NamedTuple):
+    registers: int  # that each value fills: several hide the latency of a chain
+    lanes: int
+    is_paired: bool  # see `StorageWriter`
+    ties: frozenset[Node]  # see `VectorWriter.abreast`
+
+
+def choose(program: Program, target: Target) -> Strategy:
+    # What is alive across a rare branch is spilled, so one with such a branch takes fewer.
+    branches = any(each.op == "rarely" for each in program.nodes)
+    wanted = 1 if len(program.nodes) >= _LONG else 2 if branches else 4
+    lanes = max(8, wanted * target.vector_bits // program.compute.bits)  # a mask's byte
+    registers = lanes * program.compute.bits // target.vector_bits
+    written = [d for i, d in enumerate(program.output_dtypes) if not program.is_summed(i)]
+    is_narrow = {*program.input_dtypes, *written} <= {BFLOAT16, MASK}
+    # Arm widens and narrows in one instruction as it is.
+    is_paired = is_narrow and target.is_x86 and program.compute is FLOAT32 and wanted > 1
+    links = [each for each in program.nodes if each.op == "fma" and each.varying]
+    can_tie = wanted > 1 and (target.is_arm or (target.is_x86 and not target.missing))
+    return Strategy(registers, lanes, is_paired, frozenset(links[1::_TIE_EVERY] * can_tie))
+
+
+def repays_a_table(replaced: Iterable[Node], target: Target, *, is_stored: bool) -> bool:
+    """Whether a load for each element is quicker. A stored entry needs no conversions either."""
+    cost = sum(3 if e.op in ("div", "sqrt") else e.op not in _FREE for e in replaced if e.varying)
+    return cost + 5 * is_stored >= 2 * target.vector_bits // 32

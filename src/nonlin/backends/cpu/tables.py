@@ -1,0 +1,53 @@
+"""Whatever depends on one 16-bit input alone has 65,536 values, and can be looked up.
+
+The program's own arithmetic fills the tables, so they have its bits.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nonlin.backends.cpu.strategy import repays_a_table
+from nonlin.backends.native.target import Target
+from nonlin.dtypes import FLOAT32
+from nonlin.ir.graph import Kind, Node, node, ordered, substitute
+from nonlin.ir.lower import Program
+
+ENTRIES = 1 << 16
+_MOST = 3  # any more would not stay in the cache
+
+
+class Tabulated(NamedTuple):
+    filler: Program  # its outputs are the tables
+    reader: Program  # it takes them, interleaved, after its own arguments
+
+
+def tabulate(program: Program, target: Target) -> Tabulated | None:
+    if program.compute is not FLOAT32 or all(each.bits != 16 for each in program.input_dtypes):
+        return None
+    sources: dict[Node, frozenset[int]] = {}
+    for each in program.nodes:
+        own = [each.attr] if each.op in ("input", "flag") else []
+        sources[each] = frozenset(own).union(*(sources[arg] for arg in each.args))
+    is_whole = len(program.results) == 1 and program.output_dtypes[0].bits == 16
+    is_whole = is_whole and not program.sums and len(sources[program.results[0]]) == 1
+    mixed = [arg for each in program.nodes if len(sources[each]) > 1 for arg in each.args]
+    chosen = [
+        each
+        for each in dict.fromkeys([*mixed, *program.results])
+        if each.kind is Kind.REAL and len(sources[each]) == 1
+        if program.input_dtypes[min(sources[each])].bits == 16
+        if repays_a_table(ordered([each]), target, is_stored=is_whole)
+    ]
+    if not 0 < len(chosen) <= _MOST:
+        return None
+    dtype = program.output_dtypes[0] if is_whole else FLOAT32
+    start, stride = len(program.uniform_nodes) * FLOAT32.size, len(chosen) * dtype.size
+    lookups = {
+        each: node("lookup", attr=(min(sources[each]), start + index * dtype.size, stride, dtype))
+        for index, each in enumerate(chosen)
+    }
+    reader = program.giving(
+        substitute(program.results, lookups), program.output_dtypes, program.sums
+    )
+    return Tabulated(program.giving(chosen, [dtype] * len(chosen)), reader)
