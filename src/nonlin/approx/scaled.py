@@ -161,6 +161,14 @@ def _exp_remainder(x: Value, gain: Value, slope: Value) -> Value:
     return gain * expm1(x) + where(slope == gain, 0, (slope - gain) * x)
 
 
+# a / b, given 1 / b too
+quotient = Composite(
+    "quotient",
+    arity=3,
+    meaning=lambda a, b, inverse: a / b,
+    lowering=lambda dtype, a, b, inverse: a / b,
+    rough=lambda dtype, a, b, inverse: a * inverse,
+)
 sigmoid_of_product = Composite(
     "sigmoid_of_product", arity=2, meaning=lambda x, k: sigmoid(k * x), lowering=_lower_sigmoid
 )

@@ -6,6 +6,7 @@ Each tests for its flat piece, so that NaN, which fails every test, passes throu
 import math
 
 from nonlin import ops
+from nonlin.approx.scaled import quotient
 from nonlin.definitions.registry import builtin
 from nonlin.definitions.shapes import PerChannel
 from nonlin.ir.definition import Scalar, Threshold
@@ -36,8 +37,8 @@ def hardtanh(x: Value, min_val: Threshold = -1.0, max_val: Threshold = 1.0) -> V
 
 def _leak(x: Value, slope: Value) -> Value:
     # A slope of 0 is a flat piece: +0, even at -inf.
-    limit = ops.where(slope > 0, -math.inf, ops.where(slope < 0, math.inf, 0))
-    return ops.where(x > 0, x, ops.where(x == -math.inf, limit, ops.fma(x, slope, 0)))
+    floor = ops.where(slope == 0, 0, -math.inf)
+    return ops.where(x > 0, x, ops.fma(ops.where(x < floor, floor, x), slope, 0))
 
 
 @builtin("LeakyReLU", 1, slope_bound=1, positional_inplace=True)
@@ -120,7 +121,7 @@ def hardsigmoid(x: Value, *, alpha: Scalar = 1 / 6, beta: Scalar = 0.5) -> Value
     is 0 at both corners and at NaN.
     """
     # As alpha * x + beta, the line would cancel near its foot.
-    return ops.clamp((x + beta / alpha) / (1 / alpha), 0, 1)
+    return ops.clamp(quotient(x + beta / alpha, 1 / alpha, alpha), 0, 1)
 
 
 @hardsigmoid.derivative
@@ -133,7 +134,7 @@ def _(x: Value, alpha: Value, beta: Value) -> Value:
 @builtin("Hardswish", 4, positional_inplace=True)
 def hardswish(x: Value) -> Value:
     """x * hardsigmoid(x). The gradient is 0 at -3 and 1 at 3."""
-    return ops.where(x <= -3, 0, ops.where(x >= 3, x, x * (x + 3) / 6))
+    return ops.where(x <= -3, 0, ops.where(x >= 3, x, quotient(x * (x + 3), 6, 1 / 6)))
 
 
 @hardswish.derivative

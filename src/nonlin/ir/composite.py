@@ -18,13 +18,14 @@ library: weakref.WeakSet[Composite] = weakref.WeakSet()
 
 
 class Composite:
-    """A function of reals, described in up to three ways.
+    """A function of reals, described in up to four ways.
 
     meaning    the plain formula, for replay and for derivatives that `partials` leaves out.
                Without one, every framework has the function under `name`.
     partials   stable derivatives: one per leading argument, or None for one that is derived.
     lowering   `(compute dtype, *arguments)` in primitives, accurate in the tails. Without one,
                the meaning is compiled.
+    rough      a shorter lowering, for a kernel whose inputs and results all have 16 bits.
 
     `overrides` says that the partials need not be those of the meaning, as in a straight-through
     estimator.
@@ -38,6 +39,7 @@ class Composite:
         meaning: Callable[..., Operand] | None = None,
         partials: Callable[..., Sequence[Operand | None]] | None = None,
         lowering: Callable[..., Value] | None = None,
+        rough: Callable[..., Value] | None = None,
         overrides: bool = False,
     ) -> None:
         self.overrides = overrides
@@ -45,7 +47,7 @@ class Composite:
         self.symbols = inputs(arity)
         self.meaning = meaning
         self.partials = partials
-        self.lowering = lowering
+        self.lowering, self.rough = lowering, rough
         if lowering is not None:
             library.add(self)
 

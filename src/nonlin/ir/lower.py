@@ -86,9 +86,8 @@ class Program:
     def is_summed(self, output: int) -> bool:
         return bool(self.sums and self.sums[output])
 
-    def is_exact(self, output: int) -> bool:
-        """Whether it only picks among values of its own dtype, so that rounding changes nothing."""
-        dtype = self.output_dtypes[output]
+    def is_exact(self, value: Node, dtype: DType) -> bool:
+        """Whether it only picks among values of that dtype, so that rounding changes nothing."""
 
         def step(current: Node, exact: list[bool]) -> bool:
             match current.op:
@@ -102,7 +101,7 @@ class Program:
             picked = exact[current.op == "select" :]
             return current.op in ("select", "neg", "abs") and all(picked)
 
-        return dtype is not MASK and fold([self.results[output]], step)[0]
+        return dtype is not MASK and fold([value], step)[0]
 
     def giving(self, results: Sequence[Node], dtypes: Sequence[DType], sums: Any = None) -> Program:
         """A program of other primitives, with the same inputs and arguments."""
@@ -123,7 +122,9 @@ class Program:
 
     def _lower(self, current: Node, args: list[Node]) -> Node:
         if current.op == "call":
-            lowered: Value = current.attr.lowering(self.compute, *map(Value, args))
+            is_rough = self.dtype.bits == 16 and all(d.bits <= 16 for d in self.output_dtypes)
+            lowering = (is_rough and current.attr.rough) or current.attr.lowering
+            lowered: Value = lowering(self.compute, *map(Value, args))
             return lowered.node
         if current.op == "threshold":
             stored = self.dtype.stored

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nonlin.backends.cpu import strategy
+from nonlin.backends.cpu import selections, strategy
 from nonlin.backends.cpu.storage import ELEMENTS, StorageWriter
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
 from nonlin.backends.native.target import Target
@@ -81,7 +81,8 @@ def emit_loop(program: Program, target: Target) -> str:
             elif result.element == "i16":  # straight from a table
                 writer.write(address, result)
             else:
-                writer.store(address, result, dtype, is_exact=program.is_exact(index))
+                is_exact = program.is_exact(program.results[index], dtype)
+                writer.store(address, result, dtype, is_exact=is_exact)
 
     header = (
         f"; {ascii(program.name)[1:-1]} for {target.instruction_set}.\n"
@@ -95,7 +96,9 @@ def emit_loop(program: Program, target: Target) -> str:
         2 * compute.bits if program.is_summed(i) else d.bits
         for i, d in enumerate(program.output_dtypes)
     ]
-    functions = [wrap_loop(writer, "loop", list(enumerate(widths)), body)]
+    on_patterns = partial(selections.emit_step, writer, program, values)
+    step = on_patterns if chosen.is_on_patterns else body
+    functions = [wrap_loop(writer, "loop", list(enumerate(widths)), step)]
     if program.sums is not None:
         functions.append(_finish(writer, program))
     return header + module_of(writer, *functions)

@@ -34,7 +34,7 @@ class StorageWriter(VectorWriter):
 
     def load(self, address: str, dtype: DType, compute: DType) -> Vector:
         if dtype is MASK:
-            return self._load_mask(address, compute)
+            return self.load_mask(address, compute.bits)
         stored = self.read(address, ELEMENTS[dtype])
         if self.is_paired and dtype is BFLOAT16:
             return self.cast("bitcast", self._unpaired(stored), "float")
@@ -52,7 +52,7 @@ class StorageWriter(VectorWriter):
         elif self.is_paired and dtype is BFLOAT16:
             self.write(address, self._to_bfloat16(value, is_paired=True, is_exact=is_exact))
         else:
-            stored = self._narrow(self._resize(value, dtype.compute), dtype, is_exact)
+            stored = self.narrow(self._resize(value, dtype.compute), dtype, is_exact)
             places = map(self.order.index, range(self.lanes))
             self.write(address, self.shuffle(stored, places) if self.is_paired else stored)
 
@@ -77,7 +77,7 @@ class StorageWriter(VectorWriter):
                 "bitcast", self.binary("shl", self._drop_bits(bits, 16), 16), "float"
             )
         else:
-            narrow = self._widen(self._narrow(narrow, dtype), dtype)
+            narrow = self._widen(self.narrow(narrow, dtype), dtype)
         return narrow if narrow.element == value.element else self._resize(narrow, FLOAT64)
 
     def _widen(self, stored: Vector, dtype: DType) -> Vector:
@@ -88,7 +88,7 @@ class StorageWriter(VectorWriter):
             return self.cast("fpext", self.cast("bitcast", stored, "half"), "float")
         return self._widen_in_software(stored) if dtype is FLOAT16 else stored
 
-    def _narrow(self, value: Vector, dtype: DType, is_exact: bool = False) -> Vector:
+    def narrow(self, value: Vector, dtype: DType, is_exact: bool = False) -> Vector:
         if dtype is BFLOAT16:
             return self._to_bfloat16(value, is_paired=False, is_exact=is_exact)
         if dtype is FLOAT16 and self.target.converts_float16:
@@ -100,22 +100,22 @@ class StorageWriter(VectorWriter):
             return value
         return self.cast("fpext" if compute is FLOAT64 else "fptrunc", value, ELEMENTS[compute])
 
-    def _load_mask(self, address: str, compute: DType) -> Vector:
-        word = f"i{self.lanes}"
-        packed = self.scalar(f"load {word}, ptr {address}, align 1")
+    def load_mask(self, address: str, bits: int) -> Vector:
+        """For use on lanes that have so many bits."""
+        word = min(bits, self.lanes)
         if self.target.has_mask_registers:
-            bits = self.emit("i1", f"bitcast {word} {packed} to <{self.lanes} x i1>")
+            packed = self.scalar(f"load i{self.lanes}, ptr {address}, align 1")
+            flags = self.emit("i1", f"bitcast i{self.lanes} {packed} to <{self.lanes} x i1>")
             if not self.is_paired:
-                return bits
-            return self.binary("icmp slt", self._unpaired(self.cast("sext", bits, "i16")), 0)
+                return flags
+            return self.binary("icmp slt", self._unpaired(self.cast("sext", flags, "i16")), 0)
         # Elsewhere LLVM would unpack that bitcast bit by bit. Test one bit in each lane instead.
-        element = f"i{compute.bits}"
-        if word != element:
-            packed = self.scalar(f"zext {word} {packed} to {element}")
-        own_bit = self.table(element, [1 << place for place in self.order])
-        return self.binary(
-            "icmp eq", self.binary("and", self.splat(element, packed), own_bit), own_bit
-        )
+        words = Vector(f"i{word}", self.lanes // word, "")
+        words = words._replace(name=self.scalar(f"load {words.type}, ptr {address}, align 1"))
+        words = words if word == bits else self.cast("zext", words, f"i{bits}")
+        spread = self.shuffle(words, [place // word for place in self.order])
+        own_bit = self.table(f"i{bits}", [1 << place % word for place in self.order])
+        return self.binary("icmp eq", self.binary("and", spread, own_bit), own_bit)
 
     def _unpaired(self, stored: Vector) -> Vector:
         """Each 16-bit element as the high half of its lane."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from nonlin.backends.cpu import selections
 from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, FLOAT32, MASK
 from nonlin.ir.graph import Node
@@ -18,11 +19,14 @@ _TIE_EVERY = 2
 class Strategy(NamedTuple):
     registers: int  # that each value fills: several hide the latency of a chain
     lanes: int
-    is_paired: bool  # see `StorageWriter`
-    ties: frozenset[Node]  # see `VectorWriter.abreast`
+    is_paired: bool = False  # see `StorageWriter`
+    ties: frozenset[Node] = frozenset()  # see `VectorWriter.abreast`
+    is_on_patterns: bool = False  # see `selections.py`
 
 
 def choose(program: Program, target: Target) -> Strategy:
+    if selections.only_selects(program):
+        return Strategy(2, 2 * target.vector_bits // 16, is_on_patterns=True)
     # What is alive across a rare branch is spilled, so one with such a branch takes fewer.
     branches = any(each.op == "rarely" for each in program.nodes)
     wanted = 1 if len(program.nodes) >= _LONG else 2 if branches else 4

@@ -40,7 +40,6 @@ Entry = Callable[..., Any]
 NUMBERS = (float, int, str, bool, type(None), np.float64)
 # The types of more such values, like dtypes, which are looked for only after arrays.
 CONSTANTS: set[type] = {type}
-_LARGE = pages.WORTHWHILE // 8  # elements of any dtype; from here on, Python allocates
 
 
 class Depth(IntEnum):
@@ -233,7 +232,8 @@ def _define_serve(module: ir.Module, fits: Function, run: Function) -> Function:
     is_given = out.differs(id(None)) & py.has_type(out, tuple).equals(0)
     is_simple = f.variable(out.equals(id(None)) & (model >= 0))
     with f.when(is_simple):
-        is_simple.set(elements_of(f, views[model]) < _LARGE)
+        # Python allocates what is large enough for huge pages.
+        is_simple.set(elements_of(f, views[model]) * sizes[model] < pages.WORTHWHILE)
         with f.count(model + 1, count) as index:
             is_simple.set(is_simple & f.call(fits, views[index], views[model]))
 

@@ -123,7 +123,7 @@ apply = private.bare_apply(TrainedActivation)
 
 def _from_mask(ctx: Any, incoming: Tensor, mask: Tensor, link: Tensor) -> Sequence[Tensor]:
     task = ctx.recipe.backward
-    are_summed = [each != ctx.shape for each in ctx.sums]
+    are_summed = ctx.sums and [each != ctx.shape for each in ctx.sums]
     sums = ctx.sums if any(are_summed) else ()
     gradients: Sequence[Tensor] | None = masks.run_backward(task, mask, incoming, ctx.strides, sums)
     if gradients is not None:

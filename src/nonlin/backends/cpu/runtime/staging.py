@@ -49,7 +49,9 @@ def define_move(module: ir.Module) -> Function:
         is_tile = f.variable(0)
         with f.when(run.equals(shape[0]) & outward.equals(0) & (run % TILE).equals(0)):
             fits = (index[1] + TILE <= shape[1]) & (run * TILE <= count - done)
-            is_tile.set(fits & strides[1].equals(size) & strides[0].differs(size) & strides[0].differs(0))
+            is_tile.set(
+                fits & strides[1].equals(size) & strides[0].differs(size) & strides[0].differs(0)
+            )
         with f.when(is_tile):
             f.call(transpose, staged, memory, strides[0], run, size)
             rows.set(TILE)
