@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from nonlin.backends.cpu import selections, strategy
 from nonlin.backends.cpu.storage import ELEMENTS, StorageWriter
@@ -51,10 +51,10 @@ def emit_loop(program: Program, target: Target) -> str:
         elif not each.varying and each.op != "rarely" and all(a in values for a in each.args):
             values[each] = _operation(writer, compute, each, [values[a] for a in each.args])
 
-    def look_up(current: Node, addresses: list[str]) -> Vector:
-        source, offset, stride, dtype = current.attr
+    @cache
+    def look_up(address: str, offset: int, dtype: DType, width: int) -> list[Vector]:
         table = writer.scalar(f"getelementptr i8, ptr %arguments, i64 {offset}")
-        return writer.look_up(addresses[source], table, dtype, stride)
+        return writer.look_up(address, table, dtype, width)
 
     def body(addresses: list[str]) -> None:
         for place, each in enumerate(program.nodes, 1):
@@ -64,7 +64,8 @@ def emit_loop(program: Program, target: Target) -> str:
                 dtype = program.input_dtypes[each.attr]
                 values[each] = writer.load(addresses[each.attr], dtype, compute)
             elif each.op == "lookup":
-                values[each] = look_up(each, addresses)
+                source, column, *table = each.attr
+                values[each] = look_up(addresses[source], *table)[column]
             elif each not in values:
                 made = _operation(writer, compute, each, [values[a] for a in each.args])
                 values[each] = (

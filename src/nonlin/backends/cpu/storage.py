@@ -56,17 +56,21 @@ class StorageWriter(VectorWriter):
             places = map(self.order.index, range(self.lanes))
             self.write(address, self.shuffle(stored, places) if self.is_paired else stored)
 
-    def look_up(self, address: str, table: str, dtype: DType, stride: int) -> Vector:
-        """The entry for each 16-bit pattern. Plain loads beat x86's gather, and Arm has none."""
-        element = ELEMENTS[dtype]
-        found = Vector(element, self.lanes, "poison")
+    def look_up(self, address: str, table: str, dtype: DType, width: int) -> list[Vector]:
+        """Each column of a table whose rows have `width` values, one row for each 16-bit pattern.
+
+        Plain loads beat x86's gather, and Arm has none.
+        """
+        element = ELEMENTS[dtype] if width == 1 else f"i{dtype.bits * width}"
+        rows = Vector(element, self.lanes, "poison")
         for lane, place in enumerate(range(self.lanes) if dtype.bits == 16 else self.order):
             at = self.scalar(f"getelementptr i16, ptr {address}, i64 {place}")
             code = self.scalar(f"zext i16 {self.scalar(f'load i16, ptr {at}, align 1')} to i64")
-            at = self.scalar(f"getelementptr [{stride} x i8], ptr {table}, i64 {code}")
-            entry = self.scalar(f"load {element}, ptr {at}, align 1")
-            found = self.emit(element, f"insertelement {found}, {element} {entry}, i32 {lane}")
-        return found
+            at = self.scalar(f"getelementptr {element}, ptr {table}, i64 {code}")
+            row = self.scalar(f"load {element}, ptr {at}, align 1")
+            rows = self.emit(element, f"insertelement {rows}, {element} {row}, i32 {lane}")
+        values = self.cast("bitcast", rows, ELEMENTS[dtype], self.lanes * width)
+        return [self.shuffle(values, range(first, values.lanes, width)) for first in range(width)]
 
     def rounded(self, value: Vector, dtype: DType) -> Vector:
         """To the nearest value of a narrower dtype, in the type that it has."""

@@ -14,7 +14,7 @@ from nonlin.ir.graph import Kind, Node, node, ordered, substitute
 from nonlin.ir.lower import Program
 
 ENTRIES = 1 << 16
-_MOST = 3  # any more would not stay in the cache
+_MOST = 2  # a value and its slope. Any more would not stay in the cache
 
 
 class Tabulated(NamedTuple):
@@ -42,9 +42,9 @@ def tabulate(program: Program, target: Target) -> Tabulated | None:
     if not 0 < len(chosen) <= _MOST:
         return None
     dtype = program.output_dtypes[0] if is_whole else FLOAT32
-    start, stride = len(program.uniform_nodes) * FLOAT32.size, len(chosen) * dtype.size
+    table = len(program.uniform_nodes) * FLOAT32.size, dtype, len(chosen)
     lookups = {
-        each: node("lookup", attr=(min(sources[each]), start + index * dtype.size, stride, dtype))
+        each: node("lookup", attr=(min(sources[each]), index, *table))
         for index, each in enumerate(chosen)
     }
     reader = program.giving(

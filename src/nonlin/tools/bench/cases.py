@@ -58,22 +58,30 @@ def startup(rounds: int) -> list[Row]:
     ]
 
 
+_FORMULAS: dict[str, Callable[[Any, Any], Any]] = {
+    "x*tanh(x*x+0.5)-x": lambda m, x: x * m.tanh(x * x + 0.5) - x,
+    "x*erf(log1p(exp(x)))": lambda m, x: x * m.erf(m.log1p(m.exp(x))),
+    "x*tanh(exp(x))": lambda m, x: x * m.tanh(m.exp(x)),
+    "x*log(1+sigmoid(x))": lambda m, x: x * m.log(1 + m.sigmoid(x)),
+}
+
+
 def own(rounds: int) -> list[Row]:
-    """A formula of five operations that no library has a kernel for."""
+    """Formulas of a few operations that no library has a kernel for."""
     torch = require("torch", extra="torch")
-
-    def formula(library: Any) -> Callable[[Any], Any]:
-        return lambda x: x * library.tanh(x * x + 0.5) - x
-
     work = Workload(VARIANTS["tanh"], FLOAT32, _SIZE, backward=True)
-    rivals = {
-        "torch": peers.with_autograd(work, formula(torch)),
-        "compile": peers.with_autograd(work, torch.compile(formula(torch))),
-    }
-    ours = peers.with_autograd(work, activation(formula(ops)))
-    return [
-        compare(label_of("x*tanh(x*x+0.5)-x", "float32", _SIZE, "both"), ours, rivals, {}, rounds)
-    ]
+
+    def row(name: str) -> Row:
+        formula = _FORMULAS[name]
+        torch.compiler.reset()
+        rivals = {
+            "torch": peers.with_autograd(work, lambda x: formula(torch, x)),
+            "compile": peers.with_autograd(work, torch.compile(lambda x: formula(torch, x))),
+        }
+        ours = peers.with_autograd(work, activation(lambda x: formula(ops, x)))
+        return compare(label_of(name, "float32", _SIZE, "both"), ours, rivals, {}, rounds)
+
+    return list(map(row, _FORMULAS))
 
 
 def quantized(rounds: int) -> list[Row]:
