@@ -37,8 +37,8 @@ def hardtanh(x: Value, min_val: Threshold = -1.0, max_val: Threshold = 1.0) -> V
 
 def _leak(x: Value, slope: Value) -> Value:
     # A slope of 0 is a flat piece: +0, even at -inf.
-    floor = ops.where(slope == 0, 0, -math.inf)
-    return ops.where(x > 0, x, ops.fma(ops.where(x < floor, floor, x), slope, 0))
+    limit = ops.where(slope > 0, -math.inf, ops.where(slope < 0, math.inf, 0))
+    return ops.where(x > 0, x, ops.where(x == -math.inf, limit, ops.fma(x, slope, 0)))
 
 
 @builtin("LeakyReLU", 1, slope_bound=1, positional_inplace=True)

@@ -38,11 +38,11 @@ class Cpu:
 
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         arguments = program.encoded_uniforms(scalars)
-        found, filled = _tabulated(program), program.compiled.setdefault(_filled, {})
-        if found and arguments not in filled and len(filled) < _MOST_TABLES:
-            filled[arguments] = arguments + _filled(found.filler, arguments)
-        if found and arguments in filled:
-            return self.bind(*job_of(found.reader), filled[arguments])
+        found = _tabulated(program)
+        if found and arguments not in found.filled and len(found.filled) < _MOST_TABLES:
+            found.filled[arguments] = arguments + fill(found.filler, arguments)
+        if found and arguments in found.filled:
+            return self.bind(*job_of(found.reader), found.filled[arguments])
         return self.bind(*job_of(program), arguments)
 
     def load_table(self, table: bytes) -> Launch:
@@ -66,13 +66,11 @@ def job_of(program: Program) -> tuple[Code, bytes]:
 
 
 def _tabulated(program: Program) -> Tabulated | None:
-    if Tabulated not in program.compiled:
-        program.compiled.setdefault(Tabulated, tabulate(program, host()))
-    found: Tabulated | None = program.compiled[Tabulated]
-    return found
+    found: Tabulated | None = program.compiled.get(Tabulated) or tabulate(program, host())
+    return found and program.compiled.setdefault(Tabulated, found)
 
 
-def _filled(filler: Program, arguments: bytes) -> bytes:
+def fill(filler: Program, arguments: bytes) -> bytes:
     """Its outputs, interleaved, when every 16-bit pattern is in each input that it reads."""
     tables = [np.empty(ENTRIES, f"u{each.size}") for each in filler.output_dtypes]
     arrays = [np.arange(ENTRIES, dtype=np.uint16)] * len(filler.input_dtypes) + tables

@@ -13,7 +13,8 @@ from nonlin.ir.lower import Program
 
 _LONG = 200  # operations. Such a program has enough work in flight with one register
 _FREE = ("input", "flag", "to_bits", "from_bits", "not")
-_TIE_EVERY = 2
+# By a register's bits: the operations on it that take as long as a load for each of its lanes.
+_TABLE_COST = {128: 13, 256: 16, 512: 32}
 
 
 class Strategy(NamedTuple):
@@ -38,10 +39,10 @@ def choose(program: Program, target: Target) -> Strategy:
     is_paired = is_narrow and target.is_x86 and program.compute is FLOAT32 and wanted > 1
     links = [each for each in program.nodes if each.op == "fma" and each.varying]
     can_tie = wanted > 1 and (target.is_arm or (target.is_x86 and not target.missing))
-    return Strategy(registers, lanes, is_paired, frozenset(links[1::_TIE_EVERY] * can_tie))
+    return Strategy(registers, lanes, is_paired, frozenset(links[1::2] * can_tie))
 
 
 def repays_a_table(replaced: Iterable[Node], target: Target, *, is_stored: bool) -> bool:
     """Whether a load for each element is quicker. A stored entry needs no conversions either."""
     cost = sum(3 if e.op in ("div", "sqrt") else e.op not in _FREE for e in replaced if e.varying)
-    return cost + 5 * is_stored >= 2 * target.vector_bits // 32
+    return cost + 5 * is_stored >= _TABLE_COST[target.vector_bits]

@@ -20,6 +20,7 @@ _MOST = 2  # a value and its slope. Any more would not stay in the cache
 class Tabulated(NamedTuple):
     filler: Program  # its outputs are the tables
     reader: Program  # it takes them, interleaved, after its own arguments
+    filled: dict[bytes, bytes]  # from the program's arguments to the reader's
 
 
 def tabulate(program: Program, target: Target) -> Tabulated | None:
@@ -50,4 +51,4 @@ def tabulate(program: Program, target: Target) -> Tabulated | None:
     reader = program.giving(
         substitute(program.results, lookups), program.output_dtypes, program.sums
     )
-    return Tabulated(program.giving(chosen, [dtype] * len(chosen)), reader)
+    return Tabulated(program.giving(chosen, [dtype] * len(chosen)), reader, {})
