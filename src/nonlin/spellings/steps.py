@@ -162,7 +162,10 @@ def writes(function: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if not isinstance(value, list | tuple | dict):
-        return [value] if isinstance(value, Tensor) else []
-    parts = value.values() if isinstance(value, dict) else value
-    return [tensor for each in parts for tensor in tensors_in(each)]
+    found: list[Tensor] = []
+    for each in value if isinstance(value, (list, tuple)) else [value]:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, (list, tuple, dict)):
+            found += tensors_in([*each.values()] if isinstance(each, dict) else each)
+    return found
