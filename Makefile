@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test stress
+.PHONY: demo test stress gpu-check
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/train_digits.py
@@ -14,7 +14,11 @@ test: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 stress: .venv/dev-installed
-	NONLIN_STRESS=1 $(BIN)/pytest -n 2 --dist worksteal tests/stress
+	NONLIN_STRESS=1 $(BIN)/pytest -n 2 --dist worksteal tests/stress tests/gpu
+
+# With the Python that is there already: a lent machine may have no network.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
 
 .venv/%-installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"

@@ -1,59 +1,100 @@
-"""Print bytes and instructions per element of the CUDA kernels, from NVRTC's output for sm_90.
+"""Print the CUDA kernels' machine instructions for each element, as a share of what memory allows.
 
     python scripts/count_gpu_instructions.py [activation ...]
 
-It needs no GPU, and measures no time.
+It needs NVRTC and nvdisasm but no GPU, and measures no time.
 """
 
+import importlib.metadata
 import re
+import shutil
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
-from nonlin.backends.cuda.compiler import compile_for
-from nonlin.backends.cuda.cuda_c import CUDA
+from nonlin.backends.cuda import Cuda
+from nonlin.backends.cuda.compiler import image_for
 from nonlin.backends.gpu import grid, signature
-from nonlin.backends.gpu.printer import print_kernels
-from nonlin.catalog import find_variant
-from nonlin.dtypes import BFLOAT16, FLOAT32, MASK
+from nonlin.catalog import VARIANTS, find_variant
+from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, MASK
 
-USUAL = ("relu", "hardshrink", "hardsigmoid", "sigmoid", "silu", "gelu", "swiglu")
+PER_BYTE = 9.9  # what an H100 can issue while its memory moves one byte, at 3 TB/s
+DTYPES = BFLOAT16, FLOAT16, FLOAT32
+_WIDE_STORE = re.compile(r"STG\.E\S*\.128")
+_NARROW = re.compile(r"(LDG|STG)\.E(?!\S*\.(128|U8))")  # a byte is a mask's
 
 
 def passes(formula, dtype):
-    """What inference and a training step launch."""
+    """Forward and backward as a training step launches them, and then inference if it differs."""
     wanted, arrays = tuple(range(formula.arity)), (dtype,) * formula.arity
-    yield "forward", formula.program(dtype, arrays, (dtype,))
+    plain = formula.program(dtype, arrays, (dtype,))
     if pair := formula.masked(wanted):
-        yield "forward, writing the mask", pair.forward.program(dtype, arrays, (dtype, MASK))
-        yield "backward, from the mask", pair.backward.program(dtype, (MASK, dtype), arrays)
-    else:
-        yield "backward", formula.vjp(wanted).program(dtype, (*arrays, dtype), arrays)
+        forward = pair.forward.program(dtype, arrays, (dtype, MASK))
+        return [forward, pair.backward.program(dtype, (MASK, dtype), arrays), plain]
+    return [plain, formula.vjp(wanted).program(dtype, (*arrays, dtype), arrays)]
 
 
-def counts(program):
-    """Bytes moved and PTX instructions per element on the wide path, and registers per thread."""
-    source, name = print_kernels(program, CUDA), signature.kernel_name(program, "contiguous")
-    log = compile_for(source, 90, ["--ptxas-options=-v", "--no-cache"]).log
-    registers = re.search(rf"properties for {name}\n.*?Used (\d+) registers", log, re.S)[1]
-    # With that path always taken, the compiler drops the others.
-    ptx = compile_for(re.sub(r"is_wide = .*;", "is_wide = true;", source), 90).ptx
-    body = re.search(rf"\.entry {name}\(.*?^{{(.*?)^}}", ptx, re.S | re.M)[1]
-    instructions = re.findall(r"(?:^|[{;])\s*(?:@\S+ )?([a-z][\w.]*)(?=[^;]*;)", body, re.M)
-    accesses = re.findall(r"\b(?:ld|st)\.global\.(?:v(\d)\.)?[a-z](\d+)", body)
-    moved = sum(int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses)
+def disassemble(image, name):
+    """The kernel's lines: instructions and labels."""
+    tool = shutil.which("nvdisasm") or next(
+        each.locate()
+        for each in importlib.metadata.files("nvidia-cuda-nvdisasm")
+        if each.stem == "nvdisasm"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "kernel.cubin").write_bytes(image)
+        text = subprocess.run([tool, "-c", path], capture_output=True, text=True, check=True).stdout
+    body = text.partition(f"\n.text.{name}:\n")[2].partition("\n//----")[0]
+    return [a or b for a, b in re.findall(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", body, re.M)]
+
+
+def wide_path(lines):
+    """The longest way through all the wide stores that has no narrow access and no call."""
+    places = {line: at for at, line in enumerate(lines) if line.startswith(".L")}
+    best = {}  # from each line on: its wide stores, its length, and the next line
+    for at, line in reversed(list(enumerate(lines))):
+        guard, name = re.match(r"(@\S+ )?(\S+)", line).groups()
+        is_certain = not guard and not re.search(r"BRA\S* !?U?P", line)
+        if _NARROW.match(name) or (name.startswith("CALL") and is_certain):
+            continue
+        ways = [places[re.search(r"\.L\w+", line)[0]]] if name.startswith("BRA") else []
+        ways += [at + 1] * (not (is_certain and (ways or name == "EXIT")))
+        options = [(*best[to][:2], to) for to in ways if to in best] + [(0, 0, -1)] * (
+            name == "EXIT"
+        )
+        if options:
+            stores, length, to = max(options)
+            best[at] = stores + bool(_WIDE_STORE.search(name)), length + (line not in places), to
+    path = [0]
+    while best[path[-1]][2] >= 0:
+        path.append(best[path[-1]][2])
+    return [lines[at] for at in path if lines[at] not in places]
+
+
+def count(program, image):
+    """Instructions for each element, and their share of the budget."""
+    path = wide_path(disassemble(image, signature.kernel_name(program, "contiguous")))
     elements = grid.elements_per_thread(program, "contiguous")
-    return f"{moved / elements:g}", f"{len(instructions) / elements:.1f}", registers
+    moved = sum(each.dtype.bits for each in signature.operands(program)) / 8
+    stored = sum(each.size for each in program.output_dtypes) * elements
+    assert 16 * sum(bool(_WIDE_STORE.search(each)) for each in path) == stored
+    return len(path) / elements, len(path) / elements / (PER_BYTE * moved)
 
 
 def main(names):
-    dtypes = (FLOAT32, BFLOAT16)
-    columns = [f"{each} {what}" for each in dtypes for what in ("bytes", "instr.", "registers")]
-    rows = [["Activation", "Pass", *columns], ["---"] * (2 + len(columns))]
+    print("| | " + " | ".join(map(str, DTYPES)) + " |\n" + "|---" * (1 + len(DTYPES)) + "|")
     for variant in map(find_variant, names):
-        for found in zip(*(passes(variant.formula, each) for each in dtypes), strict=True):
-            cells = [cell for _, program in found for cell in counts(program)]
-            rows.append([variant.name, found[0][0], *cells])
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        found = [
+            [
+                count(each, image_for(Cuda.source(each), 90))
+                for each in passes(variant.formula, dtype)[:2]
+            ]
+            for dtype in DTYPES
+        ]
+        cells = [" / ".join(f"{share:.0%}" for _, share in pair) for pair in found]
+        print(f"| {variant.name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or USUAL)
+    main(sys.argv[1:] or VARIANTS)

@@ -25,13 +25,19 @@ class Fit:
     function: Callable
     weight: Callable  # turns the polynomial's error into the relative error of the result
     intervals: tuple  # for float32 and float64
-    terms: tuple[int, int]
+    terms: tuple[int, ...]  # one number only, for the rough lowerings of 16-bit kernels
 
 
 def mills(v):
     ratio = v + mp.mpf("0.375")
     a = 4 * ratio / (1 - ratio)
     return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + 4)
+
+
+def rough_mills(v):
+    """It also makes up for the rounding of the exponential's rate."""
+    ratio, rate = v + mp.mpf("0.375"), 1 / mp.log(2)
+    return mills(v) * 2 ** ((FLOAT32.round(float(rate)) - rate) * 8 * (ratio / (1 - ratio)) ** 2)
 
 
 def curve_of_divisor(z):
@@ -99,6 +105,22 @@ FITS = [
         lambda v: 1 / mills(v),
         ((-0.375, 15 / 19 - 0.375), (-0.375, 39 / 43 - 0.375)),
         (10, 23),
+    ),
+    Fit(
+        "ROUGH_MILLS",
+        "MILLS, beside an exponential whose rate is one float",
+        rough_mills,
+        lambda v: 1 / mills(v),
+        ((-0.375, 14 / 18 - 0.375),),
+        (9,),
+    ),
+    Fit(
+        "ROUGH_EXP2",
+        "EXP2",
+        lambda r: (2**r - 1) / r,
+        lambda r: abs(r) / 2**r,
+        ((-0.501, 0.501),),
+        (5,),
     ),
     Fit(
         "TANH_REMAINDER",
@@ -185,7 +207,7 @@ def render() -> str:
     ]
     for fit in FITS:
         lines += ["", f"# {fit.meaning}", f"{fit.name} = {{"]
-        for dtype in (FLOAT32, FLOAT64):
+        for dtype in (FLOAT32, FLOAT64)[: len(fit.terms)]:
             coefficients, error = solve(fit, dtype)
             lines.append(f"    {dtype.name.upper()}: (  # relative error {error:.1e}")
             lines += [f"        {each!r}," for each in coefficients]

@@ -1,6 +1,8 @@
 """MLX arrays: on the CPU, under each transform, and through Metal's text run on the host."""
 
+import functools
 import importlib
+import io
 import warnings
 
 import numpy as np
@@ -301,3 +303,34 @@ def test_millions_of_equal_terms_do_not_stall():
     compiled = mx.compile(mx.grad(lambda each, x: nonlin.prelu(x, each).sum()))(weight, x)
     for gradient in (by_autodiff, compiled, nonlin.prelu.backward(1.0, x, weight)[1]):
         np.testing.assert_allclose(np.array(gradient), -200000.1, rtol=2.0**-22)
+
+
+@pytest.mark.filterwarnings("ignore:MLX before")
+@pytest.mark.parametrize("transform", ["vmap", "jvp", "grad", "vmap of grad", "vmap of vmap"])
+def test_transforms_over_mlxs_own_kernel_node(gated, monkeypatch, transform):
+    """The stand-in leaves no kernel in the graph. An export builds the real one, unrun."""
+
+    def on_the_gpu(**options):
+        return functools.partial(stand_in.real_metal_kernel(**options), stream=mx.gpu)
+
+    def first(x):
+        return gated(x, x + 1).sum()
+
+    monkeypatch.setattr(mx.fast, "metal_kernel", on_the_gpu)
+    monkeypatch.setattr(paths, "_metal_works", functools.cache(lambda: True))
+    x, graph = to_mlx(sample((3, 4, 16))), io.StringIO()
+    functions = {
+        "vmap": mx.vmap(first),
+        "jvp": lambda x: mx.jvp(first, [x], [x])[1][0],
+        "grad": mx.grad(first),
+        "vmap of grad": mx.vmap(mx.grad(first)),
+        "vmap of vmap": mx.vmap(mx.vmap(first)),
+    }
+
+    def draw(unused):
+        mx.export_to_dot(graph, functions[transform](x))
+        return -unused
+
+    mx.export_function(lambda record: None, draw, mx.zeros(1))
+    assert "CustomKernel" in graph.getvalue()
+    assert "Divide" not in graph.getvalue()  # which a replay would have

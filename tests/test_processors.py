@@ -13,7 +13,7 @@ from support.arrays import DTYPES, all_values, assert_same_bits, numpy_dtype, sa
 from support.tools import need_program
 
 from nonlin.backends.cpu import Cpu, fill
-from nonlin.backends.cpu.lookup import emit_lookup
+from nonlin.backends.cpu.byte_table import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import emit_runtime
 from nonlin.backends.cpu.runtime.job import UNIT, pack_job

@@ -176,3 +176,12 @@ def test_second_derivatives_at_awkward_points():
         x = torch.tensor([at], requires_grad=True)
         (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
         assert torch.autograd.grad(first.sum(), x)[0].item() == expected
+
+
+@pytest.mark.parametrize("function", [nonlin.softcap, nonlin.celu], ids=["softcap", "celu"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_subnormal_scale_gives_no_nan(function, dtype):
+    x = np.array([0, -1e-40, -1], numpy_dtype(dtype))
+    assert (abs(function(x, 1e-40).astype(float)) < 2.0**-125).all()
+    slopes = function.backward(np.ones_like(x), x, 1e-40).astype(float)
+    assert slopes[0] == 1 and 0 < slopes[1] <= 1 and slopes[2] == 0

@@ -30,7 +30,7 @@ def through_float32(function, *arrays):
 @pytest.mark.parametrize(
     "formula",
     [
-        lambda a, b: a * ops.erf(ops.log1p(ops.exp(a))) + b,
+        lambda a, b: a * ops.erf(ops.tanh(ops.exp(a))) + b,
         lambda a, b: ops.tanh(a) * ops.erfc(b),
         lambda a, b: ops.where(ops.tanh(a) > 0.5, ops.sin(b), a * b),
         lambda a, b: ops.erfc(b),

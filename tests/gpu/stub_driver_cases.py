@@ -1,7 +1,7 @@
 """The real CUDA launch code against the stub driver. `test_cuda_launch.py` runs this file."""
 
 import contextlib
-import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from cuda import pathfinder
 from support.arrays import assert_same_bits, sample, to_numpy
 from support.emulation import Runner, on_cpu
 from support.emulation import driver as stub
@@ -21,9 +22,8 @@ from support.emulation.pretend import (
 from support.emulation.programs import programs_of
 
 import nonlin
-from nonlin.backends.cuda import Cuda, launch
+from nonlin.backends.cuda import Cuda, calls, compiler, launch
 from nonlin.backends.cuda import device as cuda_device
-from nonlin.backends.cuda.compiler import compile_for
 from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from nonlin.frontends.torch import devices
@@ -32,14 +32,7 @@ SCALARS = (-1.25, 2.1)
 
 
 @pytest.fixture(autouse=True)
-def driver(monkeypatch):
-    def compile_and_tell(source, architecture):
-        compiled = compile_for(source, architecture)
-        built_for = int(re.search(r"\.target sm_(\d+)", compiled.ptx)[1])
-        stub.loaded.images[compiled.image] = source, built_for
-        return compiled
-
-    monkeypatch.setattr(cuda_device, "compile_for", compile_and_tell)
+def driver():
     for record in ("calls", "launches", "failures", "contexts"):
         getattr(stub.loaded, record).clear()
     return stub.loaded
@@ -208,6 +201,25 @@ def test_a_gpu_with_no_kernels_is_replayed(driver, state, monkeypatch, recwarn, 
     assert reason in devices.verdict(torch.device("cuda", 1))
     assert not driver.calls
     assert not recwarn
+
+
+@pytest.mark.parametrize(
+    ("missing", "advice"), [("NVRTC", "pip install nvidia-cuda-nvrtc"), ("bindings", r"\[cuda\]")]
+)
+def test_a_missing_package_warns_once_and_is_replayed(driver, state, monkeypatch, missing, advice):
+    def refuse():
+        raise pathfinder.DynamicLibNotFoundError("libnvrtc.so was not found")
+
+    if missing == "NVRTC":
+        monkeypatch.setattr(calls.api("nvrtc").raw, "nvrtcVersion", refuse)
+    else:
+        monkeypatch.setattr(compiler, "api", calls.Checked)
+        monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    shrink, x = new_activations()[0], transposed((5, 9))
+    with pytest.warns(RuntimeWarning, match=f"replays activations on cuda:1.*{advice}") as caught:
+        for _ in range(2):
+            assert_same_bits(shrink(x), nonlin.hardshrink(to_numpy(x)))
+    assert len(caught) == 1 and not driver.calls
 
 
 def test_a_tensor_whose_memory_was_freed(driver, state):

@@ -1,10 +1,14 @@
 """What NVRTC makes of the kernels. It needs no GPU."""
 
 import re
+import runpy
+from pathlib import Path
 
 import pytest
+from support.emulation import Emulator, compiled
 from support.emulation.programs import programs_of
-from support.tools import need_module
+from support.emulation.values import assert_matches_cpu
+from support.tools import IS_STRESS, need_module
 
 import nonlin
 from nonlin.backends.cuda.compiler import architectures, compile_for
@@ -13,16 +17,17 @@ from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.printer import print_kernels
 from nonlin.backends.protocol import KernelError
 from nonlin.catalog import VARIANTS
-from nonlin.dtypes import FLOAT16, FLOAT64, FLOATS, MASK
+from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT64, FLOATS, MASK
 
 need_module("cuda.bindings.nvrtc")
 
+COUNTING = runpy.run_path(str(Path(__file__).parents[2] / "scripts/count_gpu_instructions.py"))
 WIDE = r"\.global\.(?:v4\.[bfu]32|v2\.[bfu]64)\b"
 
 
 def assert_well_compiled(program, architecture):
     source = print_kernels(program, CUDA)
-    image, ptx, log = compile_for(source, architecture, ["--ptxas-options=-v", "--no-cache"])
+    image, ptx, log = compiled(source, architecture)
     where = f"{program.name} in {program.dtype}"
     assert image.startswith(b"\x7fELF"), where
     assert "warning" not in log, log
@@ -32,7 +37,10 @@ def assert_well_compiled(program, architecture):
     assert ".local" not in ptx, where
     assert program.dtype is FLOAT64 or ".f64" not in ptx, where
     # An operation without a rounding mode may be fused or approximated.
-    assert not re.findall(r"\b(?:add|sub|mul|mad|div|rcp|sqrt)\.(?!rn\.f)\S*f(?:32|64)", ptx), where
+    loose = re.findall(r"\b(?:add|sub|mul|mad|div|rcp|sqrt)\.(?!rn\.f)\S*f(?:32|64)", ptx)
+    assert set(loose) <= {"rcp.approx.ftz.f32" for each in program.nodes if each.op == "recip"}, (
+        where
+    )
 
     read = {each.attr for each in program.nodes if each.op == "input"}
     written = sum(each is not MASK for each in program.output_dtypes)
@@ -47,9 +55,49 @@ def assert_well_compiled(program, architecture):
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=list(VARIANTS))
 def test_every_kernel_for_sm_90(variant):
+    """It is well compiled, its PTX gives the CPU's bits, and it can keep up with memory."""
+    formula, scalars = variant.bound()
+    sampled = list(FLOATS.values())[list(VARIANTS).index(variant.name) % len(FLOATS)]
     for dtype in FLOATS.values():
-        for program in programs_of(variant.formula, dtype):
+        for program in programs_of(formula, dtype):
             assert_well_compiled(program, 90)
+            if IS_STRESS or dtype is sampled:
+                assert_matches_cpu(Emulator("cuda", [program]), program, scalars)
+            if dtype is BFLOAT16 or (IS_STRESS and dtype is not FLOAT64):  # the first is tightest
+                image = compiled(print_kernels(program, CUDA), 90).image
+                assert COUNTING["count"](program, image)[1] <= 0.9, f"{program.name} in {dtype}"
+
+
+def test_the_count_sees_each_operation_and_a_whole_division():
+    def count(definition):
+        program = programs_of(nonlin.activation(definition)._definition.generic_formula(), FLOAT16)[
+            0
+        ]
+        return COUNTING["count"](program, compiled(print_kernels(program, CUDA), 90).image)[0]
+
+    base = count(lambda x: x * x)
+    assert count(lambda x: ((x * x + 1) * x + 2) * x) - base == pytest.approx(4, abs=0.3)
+    assert 8 < count(lambda x: x / (x * x)) - base < 12
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_our_reciprocal_is_nvidias_without_its_range_check(architecture):
+    """That it rounds correctly rests on this, since the estimate's bits are not published."""
+
+    def steps(expression):
+        body = f'extern "C" __global__ void one(float* x) {{ *x = {expression}(*x); }}'
+        image = compiled(f"{CUDA.helpers['recip']}\n{body}", architecture).image
+        lines = COUNTING["disassemble"](image, "one")
+        start = next(at for at, line in enumerate(lines) if "MUFU.RCP" in line)
+        return [line for line in lines[start : start + 5] if re.match("MUFU|FFMA|FADD", line)]
+
+    for lines in map(steps, ("reciprocal", "__frcp_rn")):
+        (y, x), (e, *factors, one), *negations, (_, *terms) = (
+            re.findall(r"-?R?\d+|RZ", each) for each in lines
+        )
+        assert sorted(factors) == sorted([x, y]) and one == "-1", lines
+        assert all(each[1] == f"-{e}" for each in negations), lines
+        assert terms == [y, negations[0][0] if negations else f"-{e}", y], lines
 
 
 @pytest.mark.parametrize("architecture", [75, 80, "newest"])
@@ -70,9 +118,9 @@ def test_a_long_definition_is_not_copied_into_every_lane():
         return x
 
     program = programs_of(deep._definition.generic_formula(), FLOAT16)[0]
-    compiled = compile_for(print_kernels(program, CUDA), 90)
-    assert compiled.ptx.count("fma.rn") <= sum(each.op == "fma" for each in program.nodes)
-    assert ".local" not in compiled.ptx
+    ptx = compile_for(print_kernels(program, CUDA), 90).ptx
+    assert ptx.count("fma.rn") <= sum(each.op == "fma" for each in program.nodes)
+    assert ".local" not in ptx
 
 
 def test_a_failure_carries_the_compilers_message():

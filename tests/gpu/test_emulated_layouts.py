@@ -171,8 +171,9 @@ def test_the_end_of_an_array_of_more_than_2_to_the_32_elements(target, row, monk
     emulator = Emulator(target, [program])
     monkeypatch.setattr(metal, "MAX_THREADS", 2**31)
     monkeypatch.setattr(cuda_launch, "MAX_BLOCKS", 2**31 // grid.TILE)
-    (library,) = emulator.libraries.values()
-    emulator.gpu.skip = getattr(library, signature.kernel_name(program, kernel)).skip = first >> 31
+    name = signature.kernel_name(program, kernel)
+    for each in (emulator.gpu, *(getattr(own, name) for own in emulator.libraries.values())):
+        each.skip = first >> 31
     buffers = [Pointer(at, a.itemsize) for at, a in zip(addresses, (x, y, mask), strict=True)]
     emulator.backend.load(program, (1.5,))(ctypes.addressof(loops), *buffers)
     right = on_cpu().evaluate(program, [x[::step].ravel()], (1.5,))

@@ -1,10 +1,10 @@
-"""The summing kernels of CUDA and Metal, built for the host, against the CPU's."""
+"""The summing kernels of CUDA and Metal, run on the host, against the CPU's."""
 
 import numpy as np
 import pytest
 from support.arrays import assert_same_bits, sample
 from support.emulation import Emulator, on_cpu
-from support.tools import need_module
+from support.tools import IS_STRESS, need_module
 
 import nonlin
 from nonlin.backends.source import TARGETS
@@ -58,11 +58,13 @@ def programs(dtype):
 
 
 @pytest.mark.parametrize("target", ["cuda", "metal"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", FLOATS if IS_STRESS else ["bfloat16", "float32"])
 def test_sums_have_the_cpus_bits(target, dtype):
-    emulator = Emulator(target, programs(dtype))
-    for shapes in CASES:
-        for order in "CF":
+    if (target, dtype) == ("metal", "float64"):
+        pytest.skip("Metal has no float64")
+    emulator, is_sample = Emulator(target, programs(dtype)), target == "cuda" and not IS_STRESS
+    for shapes in [[(9, 35), (35,), (9, 1)]] if is_sample else CASES:
+        for order in "C" if is_sample else "CF":
             found = (gradients(each.backend, shapes, dtype, order) for each in (emulator, on_cpu()))
             for pair in zip(*found, strict=True):
                 assert_same_bits(*pair)

@@ -1,60 +1,46 @@
-"""Every kernel's text, run on the host, gives the CPU's bits."""
+"""CUDA's PTX and Metal's text, run on the host, give the CPU's bits."""
+
+import re
 
 import numpy as np
 import pytest
-from support.arrays import SPECIALS, all_values, assert_same_bits, numpy_dtype, sample
-from support.emulation import Emulator, on_cpu
+from support.emulation import Emulator, ptx
 from support.emulation.programs import DTYPES, every_program, programs_of
+from support.emulation.values import assert_matches_cpu
 
 import nonlin
 from nonlin import ops
-from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK
+from nonlin.catalog import VARIANTS
+from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 every_target = pytest.mark.parametrize("target", DTYPES)
 
 
-def values_of(dtype):
-    """Every 16-bit value; otherwise any bit pattern, the curved middle, the tails and the kinks."""
-    if dtype.bits == 16:
-        return all_values(dtype.name)
-    random, kind = np.random.default_rng(0), numpy_dtype(dtype.name)
-    kinks = np.array(SPECIALS, kind)
-    return np.concatenate(
-        [
-            random.integers(0, 1 << dtype.bits, 4001, f"u{dtype.size}").view(kind),
-            sample(4000, dtype.name),
-            random.uniform(-dtype.bias, dtype.bias, 4000).astype(kind),
-            kinks,
-            np.nextafter(kinks, np.inf),
-            np.nextafter(kinks, -np.inf),
-        ]
-    )
-
-
-def assert_matches_cpu(emulator, program, scalars):
-    random, inputs = np.random.default_rng(1), []
-    count = max(values_of(each).size for each in program.input_dtypes if each is not MASK)
-    for dtype in program.input_dtypes:
-        if dtype is MASK:
-            inputs.append(random.integers(0, 256, -(-count // 8), np.uint8))
-        else:
-            inputs.append(random.permutation(np.resize(values_of(dtype), count)))
-    results = emulator.evaluate(program, inputs, scalars)
-    for got, right in zip(results, on_cpu().evaluate(program, inputs, scalars), strict=True):
-        try:
-            assert_same_bits(got, right)
-        except AssertionError as error:
-            raise AssertionError(f"{program.name} in {program.dtype}: {error}") from None
+@pytest.mark.parametrize("dtype", DTYPES["metal"], ids=str)
+def test_every_metal_kernel(dtype):
+    """CUDA's are run where they are compiled, in test_cuda_compiler.py."""
+    programs = every_program(dtype)
+    emulator = Emulator("metal", programs)
+    for program, scalars in programs.items():
+        assert_matches_cpu(emulator, program, scalars)
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype"), [(target, each) for target in DTYPES for each in DTYPES[target]], ids=str
+    ("pattern", "fault", "error", "message"),
+    [
+        (r"fma\.rn\.f32(\s+\S+ \S+ \S+), \S+;", r"mul.rn.f32\1;", AssertionError, "gelu in"),
+        (r"cvt\.f32\.f16", "cvt.f32.bf16", AssertionError, "gelu in"),
+        (r"(ld\.global\.v4\S+\s+\{.*?\}, \[%rd\d+)\]", r"\1+2]", ptx.Fault, "misaligned"),
+        (r"(ld\.global\.v4\S+\s+\{.*?\}, \[%rd\d+)\]", r"\1+-16]", ptx.Fault, "load is out of"),
+        (r"(st\.global\.v4\S+\s+\[%rd\d+)\+4096", r"\1+4112", ptx.Fault, "store is out of"),
+    ],
+    ids=["a lost addend", "a wrong conversion", "alignment", "a read before", "a write after"],
 )
-def test_every_kernel(target, dtype):
-    programs = every_program(dtype)
-    emulator = Emulator(target, programs)
-    for program, scalars in programs.items():
-        assert_matches_cpu(emulator, program, scalars)
+def test_the_ptx_interpreter_catches_a_planted_fault(pattern, fault, error, message):
+    program, emulator = programs_of(VARIANTS["gelu"].formula, FLOAT16)[0], Emulator("cuda", [])
+    emulator.gpu.edit = lambda text: re.sub(pattern, fault, text)
+    with pytest.raises(error, match=message):
+        assert_matches_cpu(emulator, program, ())
 
 
 def test_bfloat16_without_its_instruction():

@@ -13,11 +13,13 @@ from support.emulation.pretend import (
     transposed,
 )
 from support.emulation.shaders import compile_shader
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nonlin
 from nonlin.backends import metal
 from nonlin.frontends.torch import devices
+from nonlin.tools.bench import timing
 
 MPS = torch.device("mps", 0)
 
@@ -123,3 +125,23 @@ def test_a_tracer_does_not_see_the_probe(mac):
 
 def test_other_devices_have_no_kernels():
     assert devices.verdict(torch.device("xpu", 0)) == "there are no kernels for xpu"
+
+
+@pytest.mark.parametrize(("is_on", "dtype"), [(True, torch.float32), (False, torch.float16)])
+def test_softplus_under_autocast(is_on, dtype):
+    """No Mac is needed for a fake tensor, nor to switch autocast on."""
+    torch.set_autocast_enabled("mps", is_on)
+    try:
+        with FakeTensorMode():
+            assert nonlin.softplus(torch.empty(4, dtype=torch.float16, device="mps")).dtype is dtype
+    finally:
+        torch.set_autocast_enabled("mps", False)
+
+
+def test_the_benchmark_times_round_a_synchronisation(monkeypatch):
+    log = []
+    monkeypatch.setattr(torch.mps, "Event", None)
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: log.append("wait"))
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: len(log))
+    assert timing._device_clock("mps")(lambda: log.append("call"), 3) == 4 / 3
+    assert log == ["wait", "call", "call", "call", "wait"]

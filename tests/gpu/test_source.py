@@ -6,12 +6,11 @@ import re
 import numpy as np
 import pytest
 from support.arrays import assert_same_bits, sample
+from support.emulation import compiled, ptx
 from support.emulation.build import CompileError, build
 from support.emulation.shaders import compile_shader
-from support.tools import need_module
 
 import nonlin
-from nonlin.backends.cuda.compiler import compile_for
 from nonlin.tools.cli import main
 
 
@@ -38,8 +37,10 @@ def test_cuda_can_be_launched_from_its_header():
     source = nonlin.gelu.source("cuda", "float64", approximate="tanh")
     x, y = sample(5000, "float64"), np.zeros(5000)
     name, threads = threads_by_header(source, "contiguous", x.size)
-    arguments = map(ctypes.c_int64, (x.ctypes.data, y.ctypes.data, x.size, 0))
-    build("cuda", [source])[0][name].run_on(list(arguments), 256, threads // 256)
+    arguments = list(map(ctypes.c_int64, (x.ctypes.data, y.ctypes.data, x.size, 0)))
+    slots = (ctypes.c_void_p * 4)(*map(ctypes.addressof, arguments))
+    kernel = ptx.Kernel(ptx.parse(compiled(source, 90).ptx), name)
+    kernel.run(ctypes.addressof(slots), 256, threads // 256)
     assert_same_bits(y, nonlin.gelu(x, approximate="tanh"))
 
 
@@ -72,13 +73,10 @@ def awkward_sources(target):
 def test_a_users_words_stay_harmless(target):
     sources = list(awkward_sources(target))
     assert all(each.isascii() for each in sources)
-    assert [len(kernels) for kernels in build(target, sources)] == [2] * len(NAMES)
-
-
-def test_nvrtc_takes_a_users_words_too():
-    need_module("cuda.bindings.nvrtc")
-    for source in list(awkward_sources("cuda"))[:4]:
-        assert compile_for(source, 90).ptx.count(".entry") == 2
+    if target == "metal":
+        assert [len(kernels) for kernels in build(sources)] == [2] * len(NAMES)
+    else:
+        assert [compiled(each, 90).ptx.count(".entry") for each in sources] == [2] * len(NAMES)
 
 
 def test_metal_asks_for_safe_maths():
@@ -108,7 +106,7 @@ def test_the_metal_shim_refuses_what_metal_would(old, new):
     source = nonlin.relu.source("metal", "float32")
     assert old in source
     with pytest.raises(CompileError):
-        build("metal", [source.replace(old, new)])
+        build([source.replace(old, new)])
 
 
 def test_the_command_prints_the_same_text(capsys):

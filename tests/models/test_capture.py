@@ -107,6 +107,8 @@ CAPTURED = {
     "detached": lambda self, x: x * self.alpha.detach() * (x.sigmoid() - x.tanh().detach()),
     "reflected": lambda self, x: 2 / (1 + 2**-x) - (1 - x) ** 2 * ((x > 0) & ~(x > 2)),
     "halves": lambda self, x: (F.silu(x.chunk(2, 0)[0]) * x[16:]).flatten().view(16, -1),
+    "halves of a sum": lambda self, x: F.silu((parts := (x + 1).chunk(2, 0))[0]) * parts[1],
+    "a half in place": lambda self, x: (x[:16] * x[:16].sigmoid()).mul_(x[16:]),
     "snake": snake,
     "in place": overwrites_its_own,
 }
@@ -237,6 +239,9 @@ def test_a_large_input_is_captured_without_gradients_too():
     [
         lambda self, x: StraightThrough.apply(F.silu(x, inplace=True) * 16),
         lambda self, x: F.relu6(x, inplace=True) / 6,
+        lambda self, x: F.silu(x[:, :1]) * x.sin(),
+        lambda self, x: F.silu(x[:, :1]) * x,
+        lambda self, x: F.softplus(self.alpha) * x,
         lambda self, x: F.prelu(x, self.alpha).softmax(-1),
         lambda self, x: (
             setattr(self, "shift", self.shift + 1) or Reverses.apply(x.sin() + 0 * self.shift)

@@ -98,7 +98,7 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_is_freed_and_gives_the_stock_gradients(name, has_kernels, monkeypatch):
     if not has_kernels:
-        monkeypatch.setattr(devices, "is_equipped", lambda device: False)
+        monkeypatch.setitem(devices.verdicts, torch.device("cpu"), "there are none")
     *parts, freed = CHAINS[name]
     freed -= name == "in place" and not has_kernels  # PyTorch saves a copy, out of sight
     stock, x = Between(*copy.deepcopy(parts)), batch()
@@ -114,7 +114,8 @@ def test_a_chain_is_freed_and_gives_the_stock_gradients(name, has_kernels, monke
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "none"])
 def test_convolutions(layout, dtype, has_kernels, monkeypatch):
-    monkeypatch.setattr(devices, "is_equipped", lambda device: has_kernels)
+    if not has_kernels:
+        monkeypatch.setitem(devices.verdicts, torch.device("cpu"), "there are none")
 
     def block(act):
         return nn.ZeroPad2d(1), nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), act
@@ -205,3 +206,40 @@ def test_the_report_groups_rows_and_shows_the_last_pass():
     assert "model.layers.*.mlp.act_fn 2 swapped SiLUActivation -> one kernel for silu" in text
     assert "*.input_layernorm 2 left not an elementwise formula: it uses mean" in text
     assert "dropped silu, mul 2 " in text and "kept for an activation 2 " in text
+
+
+class Keeps(nn.Module):
+    def forward(self, h, top):
+        return torch.where(h >= top, h, 0.0) * h
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda self, h: h * (h == h.gather(1, h.argmax(1, keepdim=True))).float(),
+        lambda self, h: h * (h >= torch.cat([h, h * 0 - 9], 1).topk(4)[0][:, -1:]).float(),
+        lambda self, h: torch.maximum(h, h.gather(1, h.argmax(1, keepdim=True))),
+        lambda self, h: sum(h * (h == each).float() for each in h[0, :8].tolist()),
+        lambda self, h: self.keeps(h, h.gather(1, h.argmax(1, keepdim=True))),
+    ],
+    ids=["gather", "through a copy", "maximum", "as numbers", "in a captured module"],
+)
+def test_an_element_that_was_picked_out_stays_equal_to_itself(route):
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            width = batch().shape[-1]
+            self.first, self.last = nn.Linear(width, 32), nn.Linear(32, width)
+            self.norm, self.keeps = nn.LayerNorm(32), Keeps()
+
+        def forward(self, x):
+            return self.last(route(self, self.norm(self.first(x)).exp()))
+
+    stock, x = Routed(), batch()
+    assert_matches(step(patched_copy(stock, recompute=True), x), step(stock, x))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (0, 2, 1, 3), (0, 2, 3, 1)], ids=str)
+def test_an_rms_norm_has_the_stock_layout(order):
+    stock, x = nn.Sequential(nn.RMSNorm(8)), torch.randn(8, 8, 8, 8).permute(order)
+    assert patched_copy(stock, recompute=True)(x).stride() == stock(x).stride()

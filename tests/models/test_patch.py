@@ -310,16 +310,14 @@ def test_methods_kept_from_a_patched_model_go_on_working(then):
     assert_matches(step(model, x), step(stock, x))
 
 
-@pytest.mark.parametrize("error", [MissingExtraError, RuntimeError])
-def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(monkeypatch, error):
+def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(monkeypatch):
     def examine(device):
-        raise error("pip install it")
+        raise MissingExtraError("pip install it")
 
     monkeypatch.setattr(devices, "_candidate", examine)
     monkeypatch.delitem(devices.verdicts, torch.device("meta"), raising=False)
-    monkeypatch.setattr(devices, "_unequipped", set())
     model, x = patched_copy(GatedMLP()).to("meta"), batch().to("meta")
-    with pytest.warns(RuntimeWarning, match="original code on meta: pip install it") as caught:
+    with pytest.warns(RuntimeWarning, match="on meta.*pip install it") as caught:
         assert kernel_inputs(model(model(x))) == []
     assert len(caught) == 1
 

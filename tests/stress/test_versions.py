@@ -1,4 +1,4 @@
-"""The PyTorch and JAX tests on the oldest and newest releases, each in its own environment."""
+"""The PyTorch, JAX and MLX tests on the oldest and newest releases, each in its own environment."""
 
 import os
 import shutil
@@ -30,8 +30,13 @@ def newest_python():
 @pytest.mark.skipif(not os.environ.get("NONLIN_STRESS"), reason="downloads; run make stress")
 @pytest.mark.parametrize(
     ("packages", "tests"),
-    [(["torch==2.10.*"], TORCH_TESTS), (["torch"], TORCH_TESTS), (["torch", "jax"], JAX_TESTS)],
-    ids=["oldest torch", "newest torch", "newest jax"],
+    [
+        (["torch==2.10.*"], TORCH_TESTS),
+        (["torch"], TORCH_TESTS),
+        (["torch", "jax"], JAX_TESTS),
+        (["torch", "mlx[cpu]==0.32.2"], ["tests/test_mlx.py"]),
+    ],
+    ids=["oldest torch", "newest torch", "newest jax", "older mlx"],
 )
 def test_releases(packages, tests, tmp_path):
     python = newest_python() if "jax" in packages else sys.executable

@@ -9,6 +9,8 @@ import textwrap
 
 import pytest
 
+IS_STRESS = bool(os.environ.get("NONLIN_STRESS"))
+
 
 def missing(name):
     """Skip on a developer's machine; fail in CI, which installs everything."""

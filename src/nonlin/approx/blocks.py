@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from nonlin.approx.coefficients import EXP2, EXP2_DIVISOR
+from nonlin.approx.coefficients import EXP2, EXP2_DIVISOR, ROUGH_EXP2
 from nonlin.dtypes import DType
 from nonlin.ir.graph import node
-from nonlin.ir.value import Operand, Value, as_real, fma, where
+from nonlin.ir.value import Operand, Value, apply, as_real, fma, where
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134")
 LOG2_E = 1 / LN2
@@ -54,6 +54,11 @@ def at_most(x: Value, limit: float) -> Value:
 
 def at_least(x: Value, limit: float) -> Value:
     return where(x < limit, limit, x)
+
+
+def over(a: Operand, b: Value) -> Value:
+    """a / b, where b and 1 / b are normal or the result is discarded. 16 bits round it twice."""
+    return apply("over", a, b)
 
 
 def two_product(a: Value, b: Operand) -> tuple[Value, Value]:
@@ -111,11 +116,25 @@ def reduced(dtype: DType, x: Value, rate: Sequence[Operand], magic: Operand) -> 
     The rate is a sum of floats and the product is never rounded, which keeps the far tails
     accurate. The caller keeps s normal, or discards the result.
     """
+    rounded, r = _rounded_and_rest(x, rate, magic)
+    return power_of_two(dtype, rounded), r
+
+
+def _rounded_and_rest(x: Value, rate: Sequence[Operand], magic: Operand) -> tuple[Value, Value]:
     rounded = fma(x, rate[0], magic)
     r = magic - rounded
     for part in rate:
         r = fma(x, part, r)
-    return power_of_two(dtype, rounded), r
+    return rounded, r
+
+
+def rough_exp2(dtype: DType, x: Value, rate: Sequence[Operand], shift: int) -> Value:
+    """2^(x rate + shift) within 3 ULP, if that is normal. A NaN does not come through."""
+    rounded, r = _rounded_and_rest(x, rate, rounder(dtype, shift - dtype.bias))
+    fraction = bits("to_bits", polynomial(r, [1, *ROUGH_EXP2[dtype]]))
+    return bits(
+        "from_bits", bits("iadd", fraction, bits("shl", bits("to_bits", rounded), dtype.digits - 1))
+    )
 
 
 def exp2_parts(

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from nonlin.approx import blocks
 from nonlin.approx.blocks import FAR, HEADROOM, LOWER, SQRT_2, SQRT_2PI, at_most, polynomial
-from nonlin.approx.coefficients import ERF, ERFC_ROOT, MILLS
+from nonlin.approx.coefficients import ERF, ERFC_ROOT, MILLS, ROUGH_MILLS
 from nonlin.approx.exponential import exp
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.ir.composite import Composite
@@ -30,7 +30,7 @@ def _mills_parts(dtype: DType, a: Value, scale: float = 1) -> tuple[Value, Value
 
     What rounding takes from t, g mostly gives back.
     """
-    t = 1 / (a + 4 / scale)
+    t = blocks.over(1, a + 4 / scale)
     return t, polynomial(fma(a, t, -0.375), MILLS[dtype])
 
 
@@ -70,6 +70,15 @@ def _lower_product(dtype: DType, x: Value) -> Value:
     return fma(tail, -LOWER, blocks.at_least(x, 0))
 
 
+def _rough_product(dtype: DType, x: Value) -> Value:
+    # The square of a 16-bit value is exact.
+    a, line = abs(x), blocks.at_least(x, 0)
+    raised = blocks.rough_exp2(dtype, x * x, [float(-blocks.LOG2_E / 2)], HEADROOM)
+    t = blocks.over(1, a + 4)
+    g = polynomial(fma(a, t, -0.375), [-LOWER * each for each in ROUGH_MILLS[dtype]])
+    return where(a > _reach(dtype), line, fma(a * raised * t, g, line))
+
+
 def _lower_product_slope(dtype: DType, x: Value) -> Value:
     a = abs(x)
     raised = blocks.joined(_gauss_parts(dtype, a, Fraction(1, 2), HEADROOM))
@@ -96,4 +105,5 @@ x_times_normal_cdf = Composite(
     meaning=lambda x: maximum(x, -FAR) * _cdf(x),
     partials=lambda x: [_slope(x)],
     lowering=_lower_product,
+    rough=_rough_product,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 
-from nonlin.approx.blocks import LN2, bits, polynomial, split
+from nonlin.approx.blocks import LN2, bits, over, polynomial, split
 from nonlin.approx.coefficients import ATANH
 from nonlin.dtypes import DType
 from nonlin.ir.composite import Composite
@@ -14,7 +14,7 @@ from nonlin.ir.value import Value, fma, where
 
 def log1p_near_zero(dtype: DType, f: Value) -> Value:
     """log(1 + f) for f in [-1/2, 1], as 2 atanh(s) with the exact f as its leading term."""
-    s = f / (f + 2)
+    s = over(f, f + 2)
     z = s * s
     return fma(s, fma(z, polynomial(z, ATANH[dtype]), -f), f)
 

@@ -14,16 +14,17 @@ from nonlin.ir.composite import Composite
 from nonlin.ir.value import Operand, Value, fma, maximum, where
 
 
-def _one_over_one_plus(dtype: DType, x: Value, rate: Sequence[Operand]) -> Value:
-    """1 / (1 + 2^(x rate))."""
+def _sigmoid_parts(dtype: DType, x: Value, rate: Sequence[Operand]) -> tuple[Value, Value]:
+    """The numerator and denominator of 1 / (1 + 2^(x rate))."""
     s, r = blocks.reduced(dtype, x, rate, rounder(dtype))
     d = blocks.exp2_divisor(dtype, r)
-    return d / fma(s, d + r, d)
+    return d, fma(s, d + r, d)
 
 
 def _lower_sigmoid(dtype: DType, x: Value) -> Value:
-    result = _one_over_one_plus(dtype, at_most(x, saturation(dtype)), blocks.split(dtype, -LOG2_E))
-    return where(x < -blocks.normal_limit(dtype), 0, result)
+    rate = blocks.split(dtype, -LOG2_E)
+    above, below = _sigmoid_parts(dtype, at_most(x, saturation(dtype)), rate)
+    return where(x < -blocks.normal_limit(dtype), 0, above / below)
 
 
 def raised_square(raised: Value) -> Value:
@@ -85,7 +86,7 @@ def _lower_tanh_remainder(dtype: DType, x: Value) -> Value:
     a = abs(x)
     z = a * a
     small = z * a * blocks.polynomial(z, TANH_REMAINDER[dtype])
-    gap = _one_over_one_plus(dtype, at_most(a, saturation(dtype)), [float(2 * LOG2_E)])
+    gap = blocks.over(*_sigmoid_parts(dtype, at_most(a, saturation(dtype)), [float(2 * LOG2_E)]))
     large = fma(gap, 2, a - 1)
     return blocks.with_sign_of(dtype, where(a < 1, small, large), x)
 
@@ -93,6 +94,12 @@ def _lower_tanh_remainder(dtype: DType, x: Value) -> Value:
 def _lower_softplus(dtype: DType, x: Value) -> Value:
     e = where(abs(x) > blocks.normal_limit(dtype), 0, joined(exp_parts(dtype, abs(x), -1)))
     return blocks.at_least(x, 0) + log1p_near_zero(dtype, e)
+
+
+def _rough_softplus(dtype: DType, x: Value) -> Value:
+    e = blocks.rough_exp2(dtype, abs(x), blocks.split(dtype, -LOG2_E), 0)
+    line = blocks.at_least(x, 0)
+    return where(abs(x) < blocks.normal_limit(dtype) - 0.1, line + log1p_near_zero(dtype, e), line)
 
 
 _sigmoid_slope = _bell(1)
@@ -106,6 +113,7 @@ softplus = Composite(
     meaning=lambda x: maximum(x, 0) + log1p(exp(where(x > 0, -x, x))),
     partials=lambda x: [sigmoid(x)],
     lowering=_lower_softplus,
+    rough=_rough_softplus,
 )
 # x - tanh(x), which as written loses every digit near 0.
 tanh_remainder = Composite(

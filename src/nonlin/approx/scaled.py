@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from nonlin.approx import blocks
-from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, joined, polynomial, rounder
+from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, joined, over, polynomial, rounder
 from nonlin.approx.coefficients import ATANH, EXPM1
 from nonlin.approx.exponential import exp, expm1
 from nonlin.approx.logarithm import log1p
@@ -24,24 +24,48 @@ from nonlin.ir.composite import Composite
 from nonlin.ir.value import Value, clamp, fma, where
 
 
+def _invertible(dtype: DType, divisor: Value) -> Value:
+    """A subnormal one would give an infinite rate. What it scales is that small as well."""
+    least = dtype.smallest_normal
+    return where(abs(divisor) < least, where(divisor < 0, -least, least), divisor)
+
+
+def _decay_limit(dtype: DType) -> float:
+    return (dtype.bias + HEADROOM - 3) * math.log(2)
+
+
 def _raised_decay(dtype: DType, x: Value, rate: tuple[Value, Value], u: Value) -> Value:
     """2^HEADROOM exp(-|u|), where `rate` is that of u = |x| times a negative factor."""
     raised = joined(blocks.exp2_parts(dtype, abs(x), rate, rounder(dtype, HEADROOM)))
-    return where(abs(u) > (dtype.bias + HEADROOM - 3) * math.log(2), 0, raised)
+    return where(abs(u) > _decay_limit(dtype), 0, raised)
+
+
+def _decay_rate(dtype: DType, factor: Value) -> tuple[Value, Value]:
+    size = where(abs(factor) > dtype.largest / 2, dtype.largest / 2, abs(factor))
+    return blocks.rate_times(dtype, -size)
 
 
 def _product_decay(dtype: DType, x: Value, factor: Value) -> Value:
-    size = where(abs(factor) > dtype.largest / 2, dtype.largest / 2, abs(factor))
-    return _raised_decay(dtype, x, blocks.rate_times(dtype, -size), factor * x)
+    return _raised_decay(dtype, x, _decay_rate(dtype, factor), factor * x)
+
+
+def _raised_log1p(dtype: DType, raised: Value) -> Value:
+    s = over(raised, raised + 2 * RAISE)
+    z = s * s
+    series = polynomial(z, [each * RAISE for each in ATANH[dtype]])
+    return fma(s, fma(z, series, -raised), raised)
 
 
 def _lower_softplus(dtype: DType, x: Value, beta: Value, inverse: Value) -> Value:
-    raised = _product_decay(dtype, x, beta)
-    s = raised / (raised + 2 * RAISE)
-    z = s * s
-    series = polynomial(z, [each * RAISE for each in ATANH[dtype]])
-    logarithm = fma(s, fma(z, series, -raised), raised)
+    logarithm = _raised_log1p(dtype, _product_decay(dtype, x, beta))
     return fma(logarithm, inverse * LOWER, where(beta * x > 0, x, 0))
+
+
+def _rough_softplus(dtype: DType, x: Value, beta: Value, inverse: Value) -> Value:
+    raised = blocks.rough_exp2(dtype, abs(x), _decay_rate(dtype, beta), HEADROOM)
+    line = where(beta * x <= 0, 0, x)
+    curved = fma(_raised_log1p(dtype, raised), inverse * LOWER, line)
+    return where(abs(beta * x) < _decay_limit(dtype), curved, line)
 
 
 def _softplus(x: Value, beta: Value, inverse: Value) -> Value:
@@ -60,13 +84,14 @@ def _softplus_partials(x: Value, beta: Value, inverse: Value) -> list[Value | fl
 
 def _lower_sigmoid(dtype: DType, x: Value, factor: Value) -> Value:
     raised = _product_decay(dtype, x, factor)
-    return where(factor * x > 0, RAISE, raised) / (raised + RAISE)
+    return over(where(factor * x > 0, RAISE, raised), raised + RAISE)
 
 
 def _lower_gated(dtype: DType, x: Value, factor: Value) -> Value:
     raised = _product_decay(dtype, x, factor)
     tail = where(raised == 0, 0, x * raised)
-    return where(factor * x > -1, x * _lower_sigmoid(dtype, x, factor), tail / (raised + RAISE))
+    is_near, above = factor * x > -1, where(factor * x > 0, RAISE, raised)
+    return where(is_near, x, 1) * over(where(is_near, above, tail), raised + RAISE)
 
 
 def _gated(x: Value, factor: Value) -> Value:
@@ -86,7 +111,7 @@ def _gated_slope(x: Value, factor: Value) -> Value:
 def _lower_gated_slope(dtype: DType, x: Value, factor: Value) -> Value:
     raised, v = _product_decay(dtype, x, factor), where(abs(factor * x) > FAR, 0, fma(factor, x, 1))
     numerator = where(factor * x < 0, raised * fma(raised, LOWER, v), fma(raised, v, RAISE))
-    return numerator / raised_square(raised)
+    return over(numerator, raised_square(raised))
 
 
 def _gated_partials(x: Value, factor: Value) -> list[Value]:
@@ -95,6 +120,7 @@ def _gated_partials(x: Value, factor: Value) -> list[Value]:
 
 
 def _lower_exp_of_ratio(dtype: DType, x: Value, divisor: Value) -> Value:
+    divisor = _invertible(dtype, divisor)
     u = x * (1 / divisor)
     magic = where(u < 0, rounder(dtype, 64), rounder(dtype, -64))
     scaled = joined(blocks.exp2_parts(dtype, x, blocks.rate_over(dtype, divisor), magic))
@@ -114,6 +140,16 @@ def _lower_relaxed(dtype: DType, x: Value, alpha: Value) -> Value:
     )
 
 
+def _rough_relaxed(dtype: DType, x: Value, alpha: Value) -> Value:
+    # At half size, since 2^n overflows before the result does.
+    alpha = _invertible(dtype, alpha)
+    u = x * (1 / alpha)
+    s, q = blocks.exp2_parts(dtype, x, blocks.rate_over(dtype, alpha), rounder(dtype, -1))
+    half = where(u > (dtype.bias + 1) * math.log(2), math.inf, fma(q, s, s - 0.5))
+    curved = alpha * where(u < -blocks.saturation(dtype), -1, half + half)
+    return where(abs(u) < dtype.epsilon / 4, x, curved)
+
+
 def _relaxed_partials(x: Value, alpha: Value) -> list[Value]:
     u = clamp(x / alpha, -FAR, FAR)
     near = exp_remainder(u, 1, 0) - u * expm1(u)  # as written below, it would cancel
@@ -122,16 +158,19 @@ def _relaxed_partials(x: Value, alpha: Value) -> list[Value]:
 
 def _ratio_decay(dtype: DType, x: Value, cap: Value) -> Value:
     """2^HEADROOM exp(-2 |x / cap|)."""
+    cap = _invertible(dtype, cap)
     return _raised_decay(dtype, x, blocks.rate_over(dtype, abs(cap) * -0.5), x * (2 / cap))
 
 
 def _lower_capped(dtype: DType, x: Value, cap: Value) -> Value:
     a, size = abs(x), abs(cap)
     end = blocks.at_most(size * (blocks.saturation(dtype) / 2), dtype.largest)
-    s, r = blocks.reduced(dtype, a, blocks.rate_over(dtype, size * 0.5), rounder(dtype))
+    s, r = blocks.reduced(
+        dtype, a, blocks.rate_over(dtype, _invertible(dtype, size) * 0.5), rounder(dtype)
+    )
     above, below = tanh_parts(dtype, s, r)
     # Near 0, `above` is a / size times a constant, with roundings and an underflow to be spared.
-    curved = where(s == 1, a, size) * (where(s == 1, float(2 * blocks.LOG2_E), above) / below)
+    curved = where(s == 1, a, size) * over(where(s == 1, float(2 * blocks.LOG2_E), above), below)
     return blocks.with_sign_of(dtype, where(a > end, size, curved), x)
 
 
@@ -179,6 +218,7 @@ softplus_of_product = Composite(
     meaning=_softplus,
     partials=_softplus_partials,
     lowering=_lower_softplus,
+    rough=_rough_softplus,
 )
 _gated_slope_of = Composite(
     "gated_slope", arity=2, meaning=_gated_slope, lowering=_lower_gated_slope
@@ -195,6 +235,7 @@ relaxed = Composite(
     meaning=lambda x, alpha: alpha * expm1(x / alpha),
     partials=_relaxed_partials,
     lowering=_lower_relaxed,
+    rough=_rough_relaxed,
 )
 _capped_slope = Composite(
     "capped_slope",

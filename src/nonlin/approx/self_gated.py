@@ -9,7 +9,7 @@ from __future__ import annotations
 from fractions import Fraction
 
 from nonlin.approx import blocks
-from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, at_most, exp_parts, joined
+from nonlin.approx.blocks import FAR, HEADROOM, LOWER, RAISE, at_most, exp_parts, joined, over
 from nonlin.approx.exponential import exp
 from nonlin.approx.logistic import raised_square, root_of_decay
 from nonlin.dtypes import DType
@@ -66,7 +66,7 @@ class _SigmoidGate:
 
     def lower_product(self, dtype: DType, x: Value) -> Value:
         s, q = self._exp_parts(dtype, x, -HEADROOM)
-        result = x / fma(q, s, s + LOWER) * LOWER
+        result = over(x, fma(q, s, s + LOWER)) * LOWER
         result = where(x < -self._reaching(blocks.tail_limit(dtype)), 0, result)
         return where(x > self._reaching(blocks.saturation(dtype)), x, result)
 
@@ -76,7 +76,7 @@ class _SigmoidGate:
         raised = joined(self._exp_parts(dtype, abs(x), HEADROOM))
         v = fma(x, self._rate(x, 3), 1)
         numerator = where(x < 0, raised * fma(raised, LOWER, v), fma(raised, v, RAISE))
-        result = numerator / raised_square(raised)
+        result = over(numerator, raised_square(raised))
         return where(x < -self._reaching(blocks.tail_limit(dtype)), 0, result)
 
 
@@ -97,7 +97,7 @@ def _lower_tanh_softplus(dtype: DType, x: Value) -> Value:
     # With E = exp(-x), 1 / tanh(softplus(x)) = E + 1/2 + 1 / (4 E + 2): nothing cancels.
     s, q = exp_parts(dtype, x, -1, -HEADROOM)
     shifted = fma(q, s, s + LOWER / 2)
-    result = x / (shifted + LOWER**2 / 4 / shifted) * LOWER
+    result = over(x, shifted + over(LOWER**2 / 4, shifted)) * LOWER
     result = where(x < -blocks.tail_limit(dtype), 0, result)
     return where(x > blocks.saturation(dtype), x, result)
 

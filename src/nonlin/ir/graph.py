@@ -12,7 +12,10 @@ Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd isub i
 Before lowering only
     call            the Composite `attr`, applied to the arguments
     threshold       the argument, rounded to the dtype of the result
+In a lowering only
+    over            a quotient whose divisor and its reciprocal are normal, or else it is discarded
 After lowering only
+    recip           1 / x, for such a divisor. A GPU then needs no checks
     rarely          (condition, usual, *operands): the Routine `attr` of the operands where the
                     condition holds, and else the usual value. A back end branches round it
     lookup          an entry of a table, which a back end has put in place of some arithmetic

@@ -28,6 +28,7 @@ _OPERATORS: Library = {
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    "recip": lambda x: 1 / x,
     "fma": lambda a, b, c: a * b + c,
     "lt": operator.lt,
     "le": operator.le,

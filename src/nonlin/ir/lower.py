@@ -6,7 +6,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from nonlin.dtypes import FLOAT64, MASK, DType
+from nonlin.dtypes import FLOAT32, FLOAT64, MASK, DType
 from nonlin.ir.composite import has_lowering, inline
 from nonlin.ir.graph import ZERO, Kind, Node, fold, node, ordered, real, rebuild, truth
 from nonlin.ir.interpret import HostPart, reads_parameter
@@ -45,6 +45,9 @@ class Program:
         # Back ends keep compiled code here, so that it lives as long as the activation does.
         self.compiled: dict[Any, Any] = {}
 
+        # With 16 bits in and out, the last bits of a float32 are to spare.
+        narrow = (dtype, *output_dtypes)
+        self._is_rough = self.compute is FLOAT32 and all(each.bits <= 16 for each in narrow)
         outputs = inline(outputs, has_lowering)
         host = HostPart(name, outputs).nodes
         variable = list(filter(reads_parameter, host))
@@ -56,7 +59,7 @@ class Program:
             known[each] = _is_set(argument) if each.kind is Kind.BOOL else argument
         lowered = fold(outputs, self._lower, known)
         self.results = fold(
-            [self._stored(each, index) for index, each in enumerate(lowered)], self._round_constant
+            [self._stored(each, index) for index, each in enumerate(lowered)], self._settle
         )
         self.nodes = ordered(self.results)
 
@@ -122,8 +125,7 @@ class Program:
 
     def _lower(self, current: Node, args: list[Node]) -> Node:
         if current.op == "call":
-            is_rough = self.dtype.bits == 16 and all(d.bits <= 16 for d in self.output_dtypes)
-            lowering = (is_rough and current.attr.rough) or current.attr.lowering
+            lowering = (self._is_rough and current.attr.rough) or current.attr.lowering
             lowered: Value = lowering(self.compute, *map(Value, args))
             return lowered.node
         if current.op == "threshold":
@@ -134,7 +136,10 @@ class Program:
             return _is_set(node("input", attr=current.attr))
         return rebuild(current, args)
 
-    def _round_constant(self, current: Node, args: list[Node]) -> Node:
+    def _settle(self, current: Node, args: list[Node]) -> Node:
+        if current.op == "over":
+            a, b = args
+            return node("mul", a, node("recip", b)) if self._is_rough else node("div", a, b)
         if current.op == "real":
             return real(self.compute.round(current.attr))
         return rebuild(current, args)

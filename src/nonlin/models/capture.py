@@ -11,6 +11,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,8 @@ class _Escaped(BaseException):
 
 class _Promise(Term):
     """A tensor that a call on the tape will make."""
+
+    is_from_input = False
 
     def __init__(self, term: Term, stand_in: Tensor, func: Any, args: Any, kwargs: Any) -> None:
         operands = list(map(_promised, term.operands))
@@ -75,13 +78,13 @@ def _holds_stray(value: Any) -> bool:
 
 
 class Tape(TorchFunctionMode):
-    """`earlier` is what the module's first call fused, or None if this is that call."""
+    """`earlier` is how many steps the module's first call had, or None if this is that call."""
 
-    def __init__(self, model: Tensor, earlier: list[str] | None) -> None:
+    def __init__(self, inputs: list[Tensor], earlier: int | None) -> None:
         super().__init__()
-        self.model, self.device = model, model.device
+        self.inputs, self.device = inputs, inputs[0].device  # their views are added
         self.is_watched = earlier is None and sys.getprofile() is None
-        self.is_single, self.is_busy = len(earlier or ()) == 1, False
+        self.is_single, self.is_busy = earlier == 1, False
         self.promises: list[_Promise] = []
         self.setting = self._setting()
         self.left: str | None = None  # why PyTorch has taken over
@@ -128,7 +131,7 @@ class Tape(TorchFunctionMode):
         if self.left is not None or name in _SHAPE or func in _CONSTANTS:
             return func(*args, **kwargs)
         if name in _PLACE:
-            return func(args[0] if _promised(args[0]) is args[0] else self.model)
+            return func(args[0] if _promised(args[0]) is args[0] else self.inputs[0])
         setting = self._setting()
         if self.promises and (setting[:2] != self.setting[:2] or _holds_stray([args, kwargs])):
             raise _Escaped
@@ -138,7 +141,8 @@ class Tape(TorchFunctionMode):
                 made = self._put_off(func, name, args, kwargs) if setting == self.setting else None
         except LeftAlone as why:
             made, reason = None, str(why)
-        self.is_busy = False
+        finally:
+            self.is_busy = False
         if made is None or self.fused:  # once a kernel has run, there is no starting again
             self._interrupt(reason)
         return func(*args, **kwargs) if made is None else made
@@ -155,19 +159,12 @@ class Tape(TorchFunctionMode):
             return None
         is_inplace, term = steps.writes(func, kwargs), None
         if _VIEWS.fullmatch(name) or (name == "__getitem__" and _only_slices(args[1])):
-            if len(real) == len(given):  # a view saves nothing, so it need not wait
-                return func(*args, **kwargs)
-            with stock.unseen():
-                made = func(args[0].detach(), *args[1:], **kwargs)
-                if not isinstance(made, Tensor):
-                    return None
-                term, made = Term(_VIEW, given[:1]), torch.empty_like(made, device="meta")
-            return self._record(_Promise(term, made, func, args, kwargs), made)
+            return self._view(func, args, kwargs)
         if func in steps.CASTS and (dtype := stock.cast_dtype(func, args, kwargs, self.device)):
             if dtype is args[0].dtype:
                 return args[0]
             term = steps.cast(args[0], dtype)
-        term = term or steps.read(func, args, kwargs, self.model.is_cpu)
+        term = term or steps.read(func, args, kwargs, self.inputs[0].is_cpu)
         is_whole = is_inplace or self.is_single  # the latter saves the time that a stand-in takes
         if term and is_whole and func in steps.ACTIVATIONS and not self.promises:
             made, self.fused = fusing.one_step(term, inplace=is_inplace)
@@ -181,16 +178,33 @@ class Tape(TorchFunctionMode):
         made = given[0] if is_inplace else torch.empty(shape, dtype=dtype, device="meta")
         return self._record(_Promise(term, made, func, args, kwargs), made)
 
+    def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if all(_promised(each) is each for each in tensors_in([args, kwargs])):
+            made = func(*args, **kwargs)  # it saves nothing, so it need not wait
+            self.inputs += tensors_in(made) * self._is_from_input(args[0])
+            return made
+        with stock.unseen():
+            made = func(args[0].detach(), *args[1:], **kwargs)
+            parts = [torch.empty_like(each, device="meta") for each in tensors_in(made)]
+        for index, part in enumerate(parts):
+            pick = partial(lambda i, *a, **k: tensors_in(func(*a, **k))[i], index)
+            self._record(_Promise(Term(_VIEW, args[:1]), part, pick, args, kwargs), part)
+        return parts[0] if isinstance(made, Tensor) else tuple(parts)
+
+    def _is_from_input(self, value: Any) -> bool:
+        return getattr(value, "is_from_input", False) or any(value is x for x in self.inputs)
+
     def _record(self, promise: _Promise, stand_in: Tensor) -> Tensor:
         self.promises.append(promise)
+        promise.is_from_input = any(map(self._is_from_input, promise.operands))
         vars(stand_in)["promise"] = promise
         # So that an autograd.Function which passes it through, unwatched, returns a stray.
         return stand_in.requires_grad_(promise.requires_grad and not self.is_watched)
 
     def _is_unshared(self, target: Any) -> bool:
-        """Whether it is a promise of full size whose memory nothing else would have."""
+        """Whether it is a promise whose memory nothing else would have."""
         views = [each for each in self.promises if each.step.name in ("view", "detach")]
-        is_own = isinstance(target, _Promise) and target.shape.numel() >= self.model.numel()
+        is_own = isinstance(target, _Promise) and target.is_from_input
         return is_own and not any(v is target or v.operands[0] is target for v in views)
 
     def _interrupt(self, reason: str) -> None:
@@ -217,10 +231,10 @@ class Tape(TorchFunctionMode):
         while last.step is _VIEW and isinstance(last.operands[0], _Promise):
             last = last.operands[0]
         try:
-            if last.step is _VIEW or last.dtype not in steps.REALS:
-                raise LeftAlone("it gives no result of its own in floating point")
-            # PyTorch does the small steps, such as those on parameters alone.
-            chain = Chain(last, lambda each: each.step is not _VIEW and each.shape == last.shape)
+            if last.step is _VIEW or not last.is_from_input or last.dtype not in steps.REALS:
+                raise LeftAlone("it computes no floats from its input")
+            # PyTorch does the steps on parameters alone.
+            chain = Chain(last, lambda each: each.step is not _VIEW and each.is_from_input)
             with private.without_function_modes():
                 kernel = fusing.Kernel(chain, last.shape, self.device)
         except LeftAlone as why:

@@ -32,8 +32,8 @@ class Forward:
     def start(self, captures: bool, watches: str | None, status: Status) -> None:
         self.captures, self.watches, self.status = captures, watches, status
         self.infers: Any = captures  # whether capture pays without gradients
-        # Each is by `training`: what the first such call fused, and if it had nothing to watch.
-        self.verdicts: dict[bool, list[str]] = {}
+        # Each is by `training`: the first such call's steps, or 0, and if it had nothing to watch.
+        self.verdicts: dict[bool, int] = {}
         self.idle: set[bool] = set()
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -42,7 +42,8 @@ class Forward:
             return forward(*args, **kwargs)
         if self.captures and self.verdicts.get(module.training, True):
             return self._captured(module.training, forward, args, kwargs)
-        if not (self.watches and is_grad_enabled()) or ledger.is_overseen():
+        is_idle = book is None and (self.watches == "nothing" or module.training in self.idle)
+        if is_idle or not (self.watches and is_grad_enabled()) or ledger.is_overseen():
             return forward(*args, **kwargs)
         if book is not None:
             was_paused, book.is_paused = book.is_paused, self.watches == "nothing"
@@ -50,8 +51,6 @@ class Forward:
                 return forward(*args, **kwargs)
             finally:
                 book.is_paused = was_paused
-        if self.watches == "nothing" or module.training in self.idle:
-            return forward(*args, **kwargs)
         book = ledger.Ledger(self.watches)
         self.status.tally, result = book.tally, recompute.watch(book, forward, args, kwargs)
         if not (book.chains or book.has_work):
@@ -61,10 +60,10 @@ class Forward:
     def _captured(self, training: bool, forward: Any, args: Any, kwargs: Any) -> Any:
         with private.without_function_modes():
             inputs = steps.tensors_in([args, kwargs])
-            x = inputs[0] if inputs and all(map(steps.is_dense, inputs)) else None
-            is_real = x is not None and x.dtype in steps.REALS and x.numel() > 0
-            is_served = is_real and devices.is_equipped(inputs[0].device)
-            tape = is_served and capture.Tape(inputs[0], self.verdicts.get(training))
+            is_served = bool(inputs) and all(map(steps.is_dense, inputs)) and inputs[0].numel() > 0
+            is_served = is_served and inputs[0].dtype in steps.REALS
+            is_served = is_served and devices.backend_for(inputs[0].device) is not None
+            tape = is_served and capture.Tape(inputs, self.verdicts.get(training))
         if not tape:
             return forward(*args, **kwargs)
         result, chain = tape.run(forward, args, kwargs), tape.fused
@@ -72,7 +71,7 @@ class Forward:
             self.infers = chain and (len(chain.names) > 1 or chain.task.formula.is_transcendental)
         # The first verdict stands, since a checkpoint's two passes must save the same tensors.
         if training not in self.verdicts and (chain or tape.left):
-            self.verdicts[training] = chain.names if chain else []
+            self.verdicts[training] = max(len(tape.promises), 1) if chain else 0
             if chain or not any(self.verdicts.values()):
                 what = chain and f"{type(self.module).__name__} -> one kernel for {chain.name}"
                 self.status.detail, self.status.is_left = what or str(tape.left), not chain

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nonlin.frontends.recipe import wanted_by
-from nonlin.frontends.torch import FRONTEND, autograd, devices, plans
+from nonlin.frontends.torch import FRONTEND, autograd, plans
 from nonlin.frontends.torch import torch_private as private
 from nonlin.models import ledger, stock
 from nonlin.models.report import KEEPS_OUTPUT, LeftAlone
@@ -40,6 +40,8 @@ class Kernel:
         is_alike = habits.keeps_layout and len({tensors[i].stride() for i in self.full}) == 1
         if not (is_alike or all(tensors[i].is_contiguous() for i in self.full)):
             return None
+        for each in tensors if book and self.chain.may_tie else ():
+            book.keep_exact(each)  # type: ignore[union-attr]
         for index, each in enumerate(tensors if plans.needs_gradient(tensors) else ()):
             if not habits.reached[index]:
                 tensors[index] = each = each.detach()
@@ -57,9 +59,8 @@ class Kernel:
         else:
             result = autograd.evaluate(task, tensors)[0]
         if book and held:
-            is_copied = inplace and not self.is_masked
-            copies = getattr(result.grad_fn, "saved_tensors", ()) if is_copied else ()
-            if copies:  # backward reads a copy of the input
+            is_copied = inplace and not self.is_masked  # then backward reads a copy of the input
+            if is_copied and (copies := getattr(result.grad_fn, "saved_tensors", ())):
                 book.note(copies[0], cast(copies[0], result.dtype).over(held.operands))
                 held = book.hold(whole.over(copies))
             book.note(result, held)
@@ -73,9 +74,9 @@ def one_step(term: Term, *, inplace: bool) -> tuple[Tensor | None, Chain | None]
     is_fixed = inplace and (
         x.is_inference() or 0 in x.stride() or (x.requires_grad and private.base_of(x).is_leaf)
     )
-    if is_fixed or any(each.device != x.device for each in term.operands):
+    if is_fixed or not plans.has_kernels(term.operands) or term.operands[-1].device != x.device:
         return None, None
-    term.dtype = devices.is_equipped(x.device) and stock.result_dtype(term, x.device)
+    term.dtype = stock.result_dtype(term, x.device)
     if term.dtype not in REALS:
         return None, None
     chain = Chain(term)

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models import remaking
+from nonlin.models import remaking, stock
 from nonlin.models.sources import Place, Source, Use
 from nonlin.spellings import steps
 
@@ -75,7 +74,7 @@ class Ledger:
             elif is_weight or each.is_inference():
                 return None
             else:
-                found.append(Use(self.source(each), Place.of(each), small))
+                found.append(Use(self.source(each), Place.of(each), small is not None, small))
         return term.over(found)
 
     def note(self, result: Tensor, held: steps.Term | None, pads: Any = None) -> None:
@@ -94,8 +93,8 @@ class Ledger:
     def expose(self, tensor: Tensor) -> None:
         """From now on it may be written at any time."""
         if not tensor.is_inference():
-            source = self.source(tensor)
-            source.protect()
+            with stock.unseen():
+                (source := self.source(tensor)).protect()
             source.made, source.is_exposed = None, True
 
     def keep_exact(self, tensor: Tensor) -> None:
@@ -106,7 +105,7 @@ class Ledger:
             pending += [each.source for each in operands if isinstance(each, Use)]
             source.made = source.recipe = None
 
-    def settle(self, results: Sequence[Tensor], first: int, operands: Any, name: str) -> None:
+    def settle(self, results: list[Tensor], first: int, operands: Any, name: str) -> None:
         """Go through what the autograd nodes numbered from `first` have saved."""
         pending, seen = [each.grad_fn for each in results], set()
         while pending:
@@ -125,7 +124,7 @@ class Ledger:
                     if stub and getattr(node, "recipe", None) and name == OWN_KERNEL:
                         stub.read_through(node)
 
-    def _note_autocast(self, copy: Tensor, operands: Sequence[Tensor]) -> None:
+    def _note_autocast(self, copy: Tensor, operands: list[Tensor]) -> None:
         """Autocast makes its copy inside an operator, where no mode sees it."""
         node = copy.grad_fn if torch.is_autocast_enabled(copy.device.type) else None
         if node and node.name() == "ToCopyBackward0" and copy.untyped_storage() not in self.sources:
@@ -134,8 +133,7 @@ class Ledger:
                     self.note(copy, self.hold(steps.cast(x, copy.dtype)))
 
     def _decide(self, slot: Any, saved: Tensor, saver: str) -> remaking.Stub | None:
-        source = self.source(saved)
-        if source.is_kept:
+        if (source := self.source(saved)).is_kept:
             return None
         is_gate = source.made and source.made.step.is_activation and saver in PRODUCTS
         is_wanted = (self.chains or (self.products and is_gate)) and not source.is_exposed

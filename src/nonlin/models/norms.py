@@ -55,7 +55,7 @@ AS_STEPS: dict[Any, Any] = {
 def spelled_rms_norm(x: Tensor, last: Any, weight: Any, eps: Any) -> Any:
     """The operators that PyTorch runs on the CPU, where it has no fused kernel. None if unsure."""
     fits = all(t is None or t.shape[-len(last) :] == tuple(last) for t in (x, weight))
-    if not (x.is_cpu and x.is_floating_point() and fits):
+    if not (x.is_cpu and x.is_floating_point() and x.is_contiguous() and fits):
         return None
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     eps = torch.finfo(wide.dtype).eps if eps is None else eps

@@ -64,9 +64,8 @@ def patch(
                 watches[module] = "nothing"
             elif reason is None:
                 watches.setdefault(module, "products" if fuse else "calls")
-        has_gate = any(
-            c in captured and not [*c.parameters(), *c.buffers()] for c in module.children()
-        )
+        gates = [child for _, child in children_of(module) if child in captured]
+        has_gate = any(not [*each.parameters(), *each.buffers()] for each in gates)
         if fuse and has_gate and not (why_not[module] or _is_torchs(type(module))):
             watches.setdefault(module, "products")
             what = "a product with its activation keeps what swiglu would"
@@ -76,7 +75,7 @@ def patch(
             watches[module] = "chains"
             report.recomputed_in.append(paths[module][0])
         elif (module, "") not in excluded:
-            outermost += [each for each in module.children() if each not in outermost]
+            outermost += [each for _, each in children_of(module) if each not in outermost]
     for module, (path, *_) in paths.items():
         is_paused = watches and (module, "") in excluded and not _why_unwrappable(module)
         if (what_for := "nothing" if is_paused else watches.get(module)) or module in captured:

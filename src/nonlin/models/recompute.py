@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -52,10 +53,9 @@ def _kind_of(func: Any) -> tuple[str, str]:
     return name.strip("_"), "query" if is_getter or name in _QUERIES else "operator"
 
 
+@dataclass(eq=False)
 class _Watcher(TorchFunctionMode):
-    def __init__(self, book: ledger.Ledger) -> None:
-        super().__init__()
-        self.book = book
+    book: ledger.Ledger
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, book = kwargs or {}, self.book
@@ -70,18 +70,19 @@ class _Watcher(TorchFunctionMode):
             term = steps.read(func, args, kwargs, given[0].is_cpu)
         if is_wanted and (made := self._instead(func, term, args, kwargs)) is not None:
             return made
+        is_picking = term.may_tie if term else kind == "picking"
         held = book.hold(term) if term and name != "detach" else None
         for each in tensors_in(args[0] if is_inplace and args else kwargs.get("out")):
             if steps.is_dense(each):
                 book.before_write(each)
-        for each in given if kind == "exposing" or (kind == "picking" and not term) else ():
+        for each in given if kind == "exposing" or is_picking else ():
             (book.expose if kind == "exposing" else book.keep_exact)(each)
         first, result = private.next_node_number(), func(*args, **kwargs)
-        if is_wanted and steps.is_dense(result) and (is_inplace or result is not given[0]):
-            if held:
-                book.note(result, held)
-            elif result.device == given[0].device and args and given[0] is args[0]:
-                self._note_other(func, args, kwargs, result)
+        is_new = is_wanted and steps.is_dense(result) and (is_inplace or result is not given[0])
+        if is_new and held:
+            book.note(result, held)
+        elif is_new and args and given[0] is args[0] and result.device == args[0].device:
+            self._note_other(func, args, kwargs, result)
         is_product = name in ledger.PRODUCTS and len(given) == 2 and is_open
         is_product = is_product and given[0].shape == given[1].shape
         book.has_work |= is_product

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nonlin.frontends.torch import devices, memory, plans
+from nonlin.frontends.torch import memory, plans
 from nonlin.frontends.torch import torch_private as private
 from nonlin.frontends.torch.replay import replay
 from nonlin.models import stock
@@ -42,6 +42,7 @@ def recipe_for(source: Source, *, may_copy: bool) -> Remake | None:
     recipe = Remake(source, route.end)
     for use in route.starts if recipe.chain.task else ():
         use.source.pin()
+        use.alive = None
     return recipe if recipe.chain.task else None
 
 
@@ -55,7 +56,7 @@ def _through(source: Source, known: dict[Any, Any], depth: int) -> _Route | None
     if any(each is None for each in routes):
         return None
     starts, length = frozenset().union(*[r.starts for r in routes]), sum(r.length for r in routes)
-    is_cheap = length < _MOST_STEPS and sum(each.small is None for each in starts) <= _MOST_READ
+    is_cheap = length < _MOST_STEPS and sum(not each.is_small for each in starts) <= _MOST_READ
     term = source.made.over([each.end for each in routes])
     return _Route(term, starts, length + 1) if is_cheap else None
 
@@ -64,7 +65,7 @@ def _to(use: Use, known: dict[Any, Any], depth: int) -> _Route | None:
     source, is_real = use.source, use.place.dtype in REALS  # a condition is never stored
     is_there = is_real and not source.is_exposed and (source.is_pinned or source.is_current())
     direct = _Route(use, frozenset([use])) if is_there else None
-    if direct and (source.is_free or use.small is not None):
+    if direct and (source.is_free or use.is_small):
         return direct
     if not source.made or use.place.dtype is not source.made.dtype or depth > _MOST_STEPS:
         return direct
@@ -100,7 +101,7 @@ class Remake:
             start, inner, end = inner.split([before, size, after], -axis)
             start.fill_(value)
             end.fill_(value)
-        if devices.is_equipped(whole.device) and plans.has_kernels([whole, *tensors]):
+        if plans.has_kernels([whole, *tensors]):
             plans.run(self.chain.task, tensors, [inner])
         else:
             inner.copy_(replay(self.chain.task, tensors)[0])

@@ -32,8 +32,8 @@ class Source:
 
     is_kept = is_pinned = is_copy = False  # the first is by autograd
     is_exposed = False  # to writes that change no version
-    made: Any = None  # the term that made it, which then gives `place` and `pads`
-    place: Any = None
+    made: Any = None  # the term that made it
+    place: Any = None  # where that term's result lies
     pads: Any = None
     recipe: Any = None
 
@@ -60,7 +60,7 @@ class Source:
     def pin(self) -> None:
         if not self.is_pinned:
             self.whole = self.witness.new_empty(0, dtype=torch.uint8).set_(self.storage())
-            self.is_pinned, self.made = True, None
+            self.is_pinned, self.made = True, None  # so a recipe holds no earlier history
             if not self.is_kept:  # the model is free to overwrite what autograd does not keep
                 self.protect()
 
@@ -78,4 +78,5 @@ class Source:
 class Use:
     source: Any  # a Source, or the recipe for one
     place: Place
-    small: Tensor | None = None  # keeps a broadcast operand alive
+    is_small: bool = False
+    alive: Tensor | None = None  # a small one, until it is pinned

@@ -57,7 +57,7 @@ class Step(NamedTuple):
 
     @property
     def is_activation(self) -> bool:
-        return self.computes is not None or self.function in ACTIVATIONS
+        return self.computes is not None or self.name in activations
 
     def can_give(self, dtype: Any) -> bool:
         return dtype in REALS or (dtype is torch.bool and bool(_LOGICAL.fullmatch(self.name)))
@@ -72,6 +72,12 @@ class Term:
     numbers: Sequence[float] = ()
     dtype: Any = None
     serial: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def may_tie(self) -> bool:
+        """Whether it compares with a value that may have been picked out of its own operand."""
+        is_picked = len(self.operands) > 1 or any(256 * n % 1 > 0 for n in self.numbers)
+        return is_picked and bool(_COMPARING.fullmatch(self.step.name))
 
     def over(self, operands: Sequence[Any]) -> Term:
         return Term(self.step, operands, self.numbers, self.dtype)

@@ -1,25 +1,32 @@
-"""Run any programs on NumPy arrays through the text that a GPU would be sent.
+"""Run any programs on NumPy arrays as a GPU would: CUDA's PTX, or Metal's text behind a shim.
 
 emulator = Emulator("metal", programs)     # one compile for all
 (y,) = emulator.evaluate(programs[0], [x], scalars)
 """
 
 import ctypes
+from functools import cache
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from nonlin.backends.cpu import Cpu
 from nonlin.backends.cuda import Cuda
+from nonlin.backends.cuda.compiler import compile_for
 from nonlin.backends.cuda.launch import Door
 from nonlin.backends.metal import Metal
 from nonlin.backends.native.cpython import address_of
-from nonlin.backends.source import TARGETS
+from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import MASK
 from nonlin.frontends.direct import ndarrays
 from nonlin.frontends.direct.entry import Plan
 from nonlin.frontends.direct.ndarrays import TO_NUMPY
+from support.emulation import ptx
 from support.emulation.build import build
 from support.emulation.shaders import TorchLibrary
+from support.tools import need_module
+
+ILLEGAL_ADDRESS = 700
 
 
 class Runner:
@@ -50,32 +57,53 @@ def on_cpu():
     return Runner(Cpu(lambda: 1))
 
 
-class HostGpu:
-    """A CUDA device whose kernels are host builds. `skip` leaves out so many launches."""
+@cache
+def compiled(source, architecture):
+    """With the assembler's report, which NVRTC's own cache would leave out."""
+    need_module("cuda.bindings.nvrtc")
+    return compile_for(source, architecture, ["--ptxas-options=-v", "--no-cache"])
 
-    def __init__(self, kernels):
-        self._kernels, self._functions, self.skip = kernels, [None], 0
+
+class HostGpu:
+    """A CUDA device that interprets PTX, after `edit`. `skip` leaves out so many launches."""
+
+    def __init__(self, architecture):
+        self.architecture, self._functions, self.skip = architecture, [None], 0
+        self.edit, self.regions, self.error = str, None, None
         parameters = ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3
         self._launch = ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(self._run)
         self._current = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda context: 0)
         self.door = Door(0, address_of(self._current), 0, 0, address_of(self._launch))
 
     def load(self, source, names):
-        self._functions += [self._kernels[source][name] for name in names]
+        functions = ptx.parse(self.edit(compiled(source, self.architecture).ptx))
+        self._functions += [ptx.Kernel(functions, name) for name in names]
         return list(range(len(self._functions) - len(names), len(self._functions)))
 
     def _run(self, function, blocks, _y, _z, threads, *rest):
         self.skip -= 1
-        if self.skip < 0:
-            self._functions[function].run(rest[-2], threads, blocks)
+        try:
+            if self.skip < 0:
+                self._functions[function].regions = self.regions
+                self._functions[function].run(rest[-2], threads, blocks)
+        except Exception as error:  # which cannot pass through native code
+            self.error = error
+            return ILLEGAL_ADDRESS
         return 0
 
 
 class Emulator(Runner):
     def __init__(self, target, programs, architecture=90):
-        sources = list(map(TARGETS[target].source, programs))
-        built = dict(zip(sources, build(target, sources, architecture), strict=True))
-        self.gpu, self.libraries = HostGpu(built), {s: TorchLibrary(k) for s, k in built.items()}
-        self.target, self.programs = target, programs
-        is_cuda = target == "cuda"
-        super().__init__(Cuda(lambda: self.gpu, int) if is_cuda else Metal(self.libraries.get))
+        self.target, self.programs, self.gpu = target, programs, HostGpu(architecture)
+        sources = list(map(Metal.source, programs)) if target == "metal" else []
+        self.libraries = dict(zip(sources, map(TorchLibrary, build(sources)), strict=True))
+        super().__init__(Metal(self.libraries.get) if sources else Cuda(lambda: self.gpu, int))
+
+    def run(self, program, inputs, outputs, scalars=()):
+        self.gpu.regions = [list(map(byte_bounds, each)) for each in (inputs, outputs)]
+        try:
+            super().run(program, inputs, outputs, scalars)
+        except KernelError as error:
+            raise self.gpu.error or error from None
+        finally:
+            self.gpu.regions = None

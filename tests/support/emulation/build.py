@@ -1,4 +1,4 @@
-"""GPU source, unchanged, compiled for the host behind a shim."""
+"""Metal source, unchanged, compiled for the host behind a shim."""
 
 import ctypes
 import re
@@ -9,8 +9,7 @@ from pathlib import Path
 from support.tools import need_program
 
 HERE = Path(__file__).parent
-_SHIMS = {"cuda": "cuda_shim.h", "metal": "metal_stdlib"}
-_ENTRY = re.compile(r"^(?:extern \"C\" __global__|kernel|\[\[kernel\]\]) void .*?(\w+)\(\n", re.M)
+_ENTRY = re.compile(r"^(?:kernel|\[\[kernel\]\]) void .*?(\w+)\(\n", re.M)
 _FLAGS = [
     "-std=c++14",
     "-O0",  # compiling costs more than running
@@ -53,21 +52,18 @@ class HostKernel:
             (ctypes.c_uint * 3).in_dll(library, name) for name in ("host_position", "host_size")
         )
 
-    def run(self, slots, inner, outer=1):
-        """`slots` is the address of an array that holds the address of each argument."""
-        self.size[:] = inner, outer, 1
-        self._function(slots)
-
     def run_on(self, arguments, inner, outer=1):
-        """The same, given each argument as a ctypes object."""
+        """Each argument is a ctypes object."""
         assert len(arguments) == len(self.parameters)
-        slots = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        self.run(ctypes.addressof(slots), inner, outer)
+        self.size[:] = inner, outer, 1
+        self._function((ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments)))
 
 
-def build(target, sources, architecture=90):
+def build(sources):
     """For each source, its kernels by name. All are compiled at once."""
-    parts, found = [f"#include <{_SHIMS[target]}>"], []
+    if not sources:
+        return []
+    parts, found = ["#include <metal_stdlib>"], []
     for index, source in enumerate(sources):
         entries = {
             match[1]: source[match.end() :].partition(") {\n")[0].split(",\n")
@@ -82,8 +78,7 @@ def build(target, sources, architecture=90):
                 f"  host::launch({name}, slots, &host_position, host_size);\n}}\n#undef {name}",
             ]
         parts.append("}")
-    flags = [*_FLAGS, f"-I{HERE}", f"-D__CUDA_ARCH__={architecture}0"]
-    library = compile_library("\n".join(parts), *flags)
+    library = compile_library("\n".join(parts), *_FLAGS, f"-I{HERE}")
     return [
         {
             name: HostKernel(library, f"run_{index}_{name}", [each.strip() for each in parameters])

@@ -1,18 +1,24 @@
 """A stub CUDA driver, which cuda-bindings loads as it would the real one.
 
-It takes the cubins that NVRTC made, and runs host builds of their source. A process can load only
-one driver, so this one must have a process to itself.
+It takes the cubins that NVRTC made, and interprets the PTX that they came from. A process can load
+only one driver, so this one must have a process to itself.
 """
 
 import ctypes
+import re
 import threading
+import traceback
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
 from typing import NamedTuple
 
-from support.emulation.build import build, compile_library
+from nonlin.backends.cuda import device as cuda_device
+from nonlin.backends.cuda.compiler import compile_for
+from support.emulation.build import compile_library
+from support.emulation.ptx import Kernel, parse
 
 INVALID_VALUE, NOT_INITIALIZED, INVALID_DEVICE, INVALID_IMAGE = 1, 3, 101, 200
 INVALID_CONTEXT, NO_BINARY_FOR_GPU, INVALID_HANDLE, NOT_FOUND = 201, 209, 400, 500
+LAUNCH_FAILED = 719
 _MAJOR, _MINOR = 75, 76
 
 _LIBRARY = """
@@ -56,7 +62,7 @@ class StubDriver:
 
     def __init__(self, architectures):
         self.architectures = architectures
-        self.images = {}  # image -> (source, the architecture that it was compiled for)
+        self.images = {}  # image -> its PTX
         self.calls, self.launches, self.failures = [], [], {}
         self._handles, self._local, self._is_ready = [None], threading.local(), False
         self._callbacks = {
@@ -68,6 +74,12 @@ class StubDriver:
         )
         library = compile_library(_LIBRARY, "-Wl,-soname,libcuda.so.1")
         c_void_p.in_dll(library, "find_function").value = ctypes.cast(self._find, c_void_p).value
+        cuda_device.image_for = self._compile
+
+    def _compile(self, source, architecture):
+        compiled = compile_for(source, architecture)
+        self.images[compiled.image] = compiled.ptx
+        return compiled.image
 
     @property
     def contexts(self):
@@ -113,13 +125,14 @@ class StubDriver:
         if not self.contexts:
             return INVALID_CONTEXT
         # The newest first, and a little at a time, so as never to read past the image's end.
-        for image, (source, built_for) in reversed(self.images.items()):
+        for image, ptx in reversed(self.images.items()):
             pieces = ((at, image[at : at + 16]) for at in range(0, len(image), 16))
             if all(ctypes.string_at(address + at, len(piece)) == piece for at, piece in pieces):
+                built_for = int(re.search(r"\.target sm_(\d+)", ptx)[1])
                 own = self.architectures[self.contexts[-1] - context_of(0)]
                 if built_for > own or (image.startswith(b"\x7fELF") and built_for != own):
                     return NO_BINARY_FOR_GPU
-                module[0] = self._handle(image, build("cuda", [source], built_for)[0])
+                module[0] = self._handle(image, parse(ptx))
                 return 0
         return INVALID_IMAGE
 
@@ -129,7 +142,7 @@ class StubDriver:
             return INVALID_CONTEXT
         if name not in image or name.decode() not in kernels:
             return NOT_FOUND
-        function[0] = self._handle(name.decode(), kernels[name.decode()])
+        function[0] = self._handle(name.decode(), Kernel(kernels, name.decode()))
         return 0
 
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra):
@@ -139,5 +152,9 @@ class StubDriver:
         if not (0 < gx < 2**31 and 0 < bx <= 256) or {gy, gz, by, bz} != {1} or shared or extra:
             return INVALID_VALUE
         self.launches.append(Launch(name, gx, bx, stream or 0, context))
-        kernel.run(arguments, bx, gx)
+        try:
+            kernel.run(arguments, bx, gx)
+        except Exception:
+            traceback.print_exc()
+            return LAUNCH_FAILED
         return 0

@@ -1,4 +1,4 @@
-// What both shims share: float16 in portable software, and a loop over the launch grid.
+// For the Metal shim: float16 in portable software, and a loop over the launch grid.
 #pragma once
 
 namespace host {
@@ -31,12 +31,6 @@ inline unsigned short to_half(float value) {
   return sign | ((bit_cast<unsigned>(size) >> 13) - (112 << 10));
 }
 
-inline unsigned short to_bfloat(float value) {
-  if (value != value) return 0x7fff;
-  if (__builtin_fabsf(value) >= 0x1.ffp127f) return value < 0 ? 0xff80 : 0x7f80;
-  return bit_cast<unsigned>(static_cast<float>(round_to(value, 8, -126))) >> 16;
-}
-
 struct Triple { unsigned x, y, z; };
 
 // An argument is read from its slot by the type that the kernel declares.
@@ -56,7 +50,7 @@ void call(void (*entry)(Args...), void** slots, Indices<I...>) {
   entry(Slot<Args>::read(slots[I])...);
 }
 
-// Both APIs count threads in two levels; `position` is (inner, outer).
+// Threads are counted in two levels; `position` is (inner, outer).
 template <typename... Args>
 void launch(void (*entry)(Args...), void** slots, Triple* position, Triple size) {
   for (position->y = 0; position->y < size.y; ++position->y) {

@@ -8,7 +8,7 @@ import numpy as np
 from support.emulation.build import CompileError, build
 from support.emulation.shaders import device_buffer, dispatch
 
-_real = mx.fast.metal_kernel
+real_metal_kernel = mx.fast.metal_kernel
 _TO_NUMPY = {mx.uint16: np.uint16, mx.float32: np.float32}
 
 
@@ -25,7 +25,7 @@ def generated_source(kernel, inputs, **call):
 @cache
 def _built(source):
     try:
-        (kernel,) = build("metal", [source])[0].values()
+        (kernel,) = build([source])[0].values()
     except CompileError as error:
         raise RuntimeError(f"Unable to build metal library from source\n{error}") from None
     return kernel
@@ -33,7 +33,9 @@ def _built(source):
 
 def metal_kernel(*, input_names, source, ensure_row_contiguous, **options):
     assert not ensure_row_contiguous  # it would copy
-    real = _real(input_names=input_names, source=source, ensure_row_contiguous=False, **options)
+    real = real_metal_kernel(
+        input_names=input_names, source=source, ensure_row_contiguous=False, **options
+    )
 
     def call(*, inputs, output_shapes, output_dtypes, grid, threadgroup):
         shapes = {"output_shapes": output_shapes, "output_dtypes": output_dtypes}

@@ -73,6 +73,6 @@ class TorchLibrary:
 
 def compile_shader(source, **limits):
     try:
-        return TorchLibrary(build("metal", [source])[0], **limits)
+        return TorchLibrary(build([source])[0], **limits)
     except CompileError as error:
         raise SyntaxError(str(error)) from None

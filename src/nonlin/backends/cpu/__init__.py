@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nonlin.backends.cpu.lookup import emit_lookup
+from nonlin.backends.cpu.byte_table import emit_lookup
 from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import runtime, sum_walk
 from nonlin.backends.cpu.runtime.job import pack_job
@@ -33,8 +33,8 @@ class Cpu:
 
     @staticmethod
     def source(program: Program) -> str:
-        found = _tabulated(program)
-        return emit_loop(found.reader if found else program, host())
+        """The loop that computes. One that looks its results up is of no use without its table."""
+        return emit_loop(program, host())
 
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         arguments = program.encoded_uniforms(scalars)
@@ -56,7 +56,7 @@ class Cpu:
 
 def job_of(program: Program) -> tuple[Code, bytes]:
     names = ["loop"] if program.sums is None else ["loop", "finish"]
-    code = compiled_once(program.compiled, Cpu, lambda: Code(emit_loop(program, host()), *names))
+    code = compiled_once(program.compiled, Cpu, lambda: Code(Cpu.source(program), *names))
     job = code.addresses[0], 16 if len(program.nodes) < 20 else 8, len(program.input_dtypes)
     if program.sums is None:
         return code, pack_job(*job)
@@ -66,8 +66,9 @@ def job_of(program: Program) -> tuple[Code, bytes]:
 
 
 def _tabulated(program: Program) -> Tabulated | None:
-    found: Tabulated | None = program.compiled.get(Tabulated) or tabulate(program, host())
-    return found and program.compiled.setdefault(Tabulated, found)
+    if Tabulated not in program.compiled and any(d.bits == 16 for d in program.input_dtypes):
+        program.compiled.setdefault(Tabulated, tabulate(program, host()))
+    return program.compiled.get(Tabulated)
 
 
 def fill(filler: Program, arguments: bytes) -> bytes:

@@ -200,6 +200,8 @@ def _operation(writer: StorageWriter, compute: DType, current: Node, args: list[
             return writer.constant(element, current.attr)
         case "neg":
             return writer.emit(real, f"fneg {args[0]}")
+        case "recip":
+            return writer.binary("fdiv", writer.constant(real, 1), args[0])
         case "not":
             return writer.binary("xor", args[0], True)
         case "select":

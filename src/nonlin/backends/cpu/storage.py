@@ -45,7 +45,9 @@ class StorageWriter(VectorWriter):
         """An exact value is one of that dtype already."""
         if dtype is MASK:
             if self.is_paired:
-                value = self.binary("icmp slt", self._halves(self.cast("sext", value, "i32"), 2), 0)
+                value = self.binary(
+                    "icmp slt", self._halves(self.cast("sext", value, "i32"), "any"), 0
+                )
             word = f"i{self.lanes}"
             packed = self.scalar(f"bitcast {value} to {word}")
             self.lines.append(f"  store {word} {packed}, ptr {address}, align 1")
@@ -126,11 +128,11 @@ class StorageWriter(VectorWriter):
         words = self.cast("bitcast", stored, "i32", self.lanes // 2)
         return self.join(self.binary("shl", words, 16), self.binary("and", words, -1 << 16))
 
-    def _halves(self, bits: Vector, which: int) -> Vector:
-        """Half of each paired lane, in the elements' order: 0 the low, 1 the high, 2 either."""
+    def _halves(self, bits: Vector, which: str) -> Vector:
+        """The "low", the "high" or "any" half of each paired lane, in the elements' order."""
         even, odd = self.split(bits, 2)
-        even = self.binary("lshr", even, 16) if which == 1 else even
-        odd = self.binary("shl", odd, 16) if which == 0 else odd
+        even = self.binary("lshr", even, 16) if which == "high" else even
+        odd = self.binary("shl", odd, 16) if which == "low" else odd
         even, odd = (self.cast("bitcast", each, "i16", self.lanes) for each in (even, odd))
         return self.shuffle(even, [i + i % 2 * self.lanes for i in range(self.lanes)], odd)
 
@@ -145,7 +147,7 @@ class StorageWriter(VectorWriter):
         # fill a register with twice as many elements.
         bits = self.cast("bitcast", value if is_exact else self._with_empty_nans(value), "i32")
         if is_paired:
-            low, high = (self._halves(bits, which) for which in (0, 1))
+            low, high = (self._halves(bits, which) for which in ("low", "high"))
         else:
             halves = self.cast("bitcast", bits, "i16", 2 * self.lanes)
             low, high = (self.shuffle(halves, range(first, halves.lanes, 2)) for first in (0, 1))

@@ -1,4 +1,4 @@
-"""How a program is laid over one processor's registers. No choice here changes a bit."""
+"""How a program is laid over one processor's registers. No choice changes a result but NaN's."""
 
 from __future__ import annotations
 
@@ -44,5 +44,7 @@ def choose(program: Program, target: Target) -> Strategy:
 
 def repays_a_table(replaced: Iterable[Node], target: Target, *, is_stored: bool) -> bool:
     """Whether a load for each element is quicker. A stored entry needs no conversions either."""
-    cost = sum(3 if e.op in ("div", "sqrt") else e.op not in _FREE for e in replaced if e.varying)
+    cost = sum(
+        3 if e.op in ("div", "recip", "sqrt") else e.op not in _FREE for e in replaced if e.varying
+    )
     return cost + 5 * is_stored >= _TABLE_COST[target.vector_bits]

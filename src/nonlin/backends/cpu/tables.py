@@ -24,7 +24,7 @@ class Tabulated(NamedTuple):
 
 
 def tabulate(program: Program, target: Target) -> Tabulated | None:
-    if program.compute is not FLOAT32 or all(each.bits != 16 for each in program.input_dtypes):
+    if program.compute is not FLOAT32:
         return None
     sources: dict[Node, frozenset[int]] = {}
     for each in program.nodes:

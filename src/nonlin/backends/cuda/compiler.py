@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nonlin.backends.cuda import cache
 from nonlin.backends.cuda.calls import api
 from nonlin.backends.protocol import KernelError
+from nonlin.extras import MissingExtraError
 
 OLDEST_ARCHITECTURE = 75
 
@@ -20,6 +22,23 @@ class Compiled(NamedTuple):
 def architectures() -> list[int]:
     """Those that the installed NVRTC can compile for, such as 90 for sm_90."""
     return list(api("nvrtc").nvrtcGetSupportedArchs())
+
+
+def version() -> tuple[int, ...]:
+    """NVRTC's. This is the first call into it, and so says what to install."""
+    nvrtc = api("nvrtc").raw
+    try:
+        return tuple(nvrtc.nvrtcVersion()[1:])
+    except (RuntimeError, OSError) as error:
+        raise MissingExtraError(
+            "this needs NVRTC, which could not be loaded: run pip install nvidia-cuda-nvrtc, or "
+            "nvidia-cuda-nvrtc-cu12 beside cuda-bindings 12"
+        ) from error
+
+
+def image_for(source: str, architecture: int, options: Sequence[str] = ()) -> bytes:
+    description = repr((source, list(options), version(), architecture))
+    return cache.fetch(description, lambda: compile_for(source, architecture, options).image)
 
 
 def compile_for(source: str, architecture: int, options: Sequence[str] = ()) -> Compiled:

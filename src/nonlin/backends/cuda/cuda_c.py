@@ -20,6 +20,7 @@ def _rounded(letter: str) -> dict[str, str]:
 _FLOAT32 = {
     **_rounded("f"),
     "fma": "__fmaf_rn({}, {}, {})",
+    "recip": "reciprocal({})",
     "abs": "fabsf({})",
     "floor": "floorf({})",
     "rint": "rintf({})",
@@ -37,6 +38,14 @@ _FLOAT64 = {
     "to_bits": "__double_as_longlong({})",
     "from_bits": "__longlong_as_double({})",
 }
+
+_RECIPROCAL = f"""\
+// What __frcp_rn does once it has found that the value and the result are both normal.
+{_FUNCTION} float reciprocal(float value) {{
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
+  return __fmaf_rn(estimate, -__fmaf_rn(value, estimate, -1.0f), estimate);
+}}"""
 
 _WIDE_SUPPORT = f"""\
 template <typename T> struct alignas(16) Wide {{
@@ -95,6 +104,7 @@ CUDA = Dialect(
     memory="",
     index="long long",
     operations={FLOAT32: _FLOAT32, FLOAT64: _FLOAT64},
+    helpers={"recip": _RECIPROCAL},
     widen={
         FLOAT16: (
             '  float value;\n  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));\n'

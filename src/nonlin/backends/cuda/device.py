@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nonlin.backends.cuda.calls import api, driver_function
-from nonlin.backends.cuda.compiler import compile_for
+from nonlin.backends.cuda.compiler import image_for
 from nonlin.backends.cuda.launch import Door
 from nonlin.locks import fork_safe_lock
 
@@ -48,7 +48,7 @@ class Device:
         key = hashlib.sha256(source.encode()).digest()
         with _lock:
             if key not in self._modules:
-                image = compile_for(source, self.architecture).image
+                image = image_for(source, self.architecture)
                 self._modules[key] = self._within(self.driver.cuModuleLoadData, image)
         find = self.driver.cuModuleGetFunction
         return [int(self._within(find, self._modules[key], name.encode())) for name in names]

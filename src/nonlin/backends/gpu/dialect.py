@@ -20,6 +20,7 @@ class Dialect:
     # For each compute type that the language has: how to spell the operations that round, abs and
     # the reinterpretations, and the type of its bits.
     operations: Mapping[DType, Mapping[str, str]]
+    helpers: Mapping[str, str]  # by operation, a function that its spelling calls
     # The bodies of the conversions between `bits` and a float `value`, where there is hardware.
     widen: Mapping[DType, str]
     narrow: Mapping[DType, str]

@@ -86,6 +86,7 @@ def element_functions(program: Program, dialect: Dialect) -> list[str]:
     qualifiers = dialect.long_function if len(program.nodes) > _LONG else dialect.function
     routines = dict.fromkeys(each.attr for each in program.nodes if each.op == "rarely")
     return [
+        *(text for op, text in dialect.helpers.items() if any(n.op == op for n in program.nodes)),
         *(routine_function(each, compute, dialect, dialect.long_function) for each in routines),
         f"struct Results {{ {members} }};",
         "\n".join(

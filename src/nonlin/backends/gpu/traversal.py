@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from textwrap import indent
 
 from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.dialect import Dialect
@@ -61,47 +62,46 @@ class Traversal:
     def _contiguous(self) -> str:
         aligned = self._each(self._arrays, "is_aligned({x})", "", " && ")
         load_wide = "inputs[g].{x} = load_wide({x} + at);", "inputs[g].{x} = {x}[at >> 3];"
-        load_each = (
-            "inputs[g].{x} = load_each({x} + at, 1, count - at);",
-            "inputs[g].{x} = at < count ? {x}[at >> 3] : 0;",
-        )
         store_wide = "store_wide({x} + at, outputs.{x});", "{x}[at >> 3] = outputs.{x};"
-        store_each = (
-            "store_each({x} + at, 1, count - at, outputs.{x});",
-            "{x}[at >> 3] = outputs.{x} & (count - at < 8 ? (1u << (count - at)) - 1u : 255u);",
-        )
         return f"""
 // A thread's groups lie a tile apart, so that neighbouring threads touch neighbouring bytes.
 {self._function} void contiguous(Index worker, {self._pointers}, Index count{self._scalars}) {{
   const Index place = worker & (TILE - 1);
   const Index first = ((worker - place) * GROUPS + place) * WIDTH;
-  if (first >= count) return;
-  const bool is_wide = first + ((GROUPS - 1) * TILE + 1) * WIDTH <= count && {aligned};
-  Inputs inputs[GROUPS];
-  if (is_wide) {{
+  if (first + ((GROUPS - 1) * TILE + 1) * WIDTH <= count && {aligned}) {{
+    Inputs inputs[GROUPS];
     #pragma unroll
     for (int g = 0; g < GROUPS; ++g) {{
       const Index at = first + g * TILE * WIDTH;
       {self._each(self._inputs, *load_wide, 6)}
     }}
-  }} else {{
     #pragma unroll
     for (int g = 0; g < GROUPS; ++g) {{
       const Index at = first + g * TILE * WIDTH;
-      {self._each(self._inputs, *load_each, 6)}
-    }}
-  }}
-  #pragma unroll
-  for (int g = 0; g < GROUPS; ++g) {{
-    const Index at = first + g * TILE * WIDTH;
-    const Outputs outputs = on_group(inputs[g]{self._passed});
-    if (is_wide) {{
+      const Outputs outputs = on_group(inputs[g]{self._passed});
       {self._each(self._outputs, *store_wide, 6)}
-    }} else if (at < count) {{
-      {self._each(self._outputs, *store_each, 6)}
     }}
+    return;
+  }}
+  #pragma unroll 1
+  for (Index at = first; at < first + GROUPS * TILE * WIDTH && at < count; at += TILE * WIDTH) {{
+{indent(self._one_by_one("at", "", "at + i"), "  ")}
   }}
 }}"""
+
+    def _one_by_one(self, start: str, find: str, offset: str) -> str:
+        """The group that begins at `start`. `find` is a statement that `offset` depends on."""
+        load = f"{{x}}[{offset}]", f"({{x}}[{start} >> 3] >> i) & 1u"
+        store = f"{{x}}[{offset}] = results.{{x}};", "{x}_bits |= results.{x} << i;"
+        return f"""\
+  {self._each(self._outputs, "", "unsigned int {x}_bits = 0;", 2)}
+  #pragma unroll 1
+  for (int i = 0; i < WIDTH && {start} + i < count; ++i) {{
+    {find}
+    const Results results = element({self._each(self._inputs, *load, ", ")}{self._passed});
+    {self._each(self._outputs, *store, 4)}
+  }}
+  {self._each(self._outputs, "", f"{{x}}[{start} >> 3] = {{x}}_bits;", 2)}"""
 
     def _strided(self) -> str:
         load_row = (
@@ -112,8 +112,6 @@ class Traversal:
             "store_row({x} + start.offset[{i}], layout[1 + {i}], outputs.{x});",
             "{x}[first >> 3] = outputs.{x};",
         )
-        load = "{x}[place.offset[{i}]]", "({x}[first >> 3] >> i) & 1u"
-        store = "{x}[place.offset[{i}]] = results.{x};", "{x}_bits |= results.{x} << i;"
         parameters = f"Index worker, {self._pointers}, Index count, Words layout{self._scalars}"
         return f"""
 template <typename Words>
@@ -129,12 +127,5 @@ template <typename Words>
     return;
   }}
   // The group runs over the end of a row.
-  {self._each(self._outputs, "", "unsigned int {x}_bits = 0;", 2)}
-  #pragma unroll 1
-  for (int i = 0; i < WIDTH && first + i < count; ++i) {{
-    const Place place = locate(first + i, layout);
-    const Results results = element({self._each(self._inputs, *load, ", ")}{self._passed});
-    {self._each(self._outputs, *store, 4)}
-  }}
-  {self._each(self._outputs, "", "{x}[first >> 3] = {x}_bits;", 2)}
+{self._one_by_one("first", "const Place place = locate(first + i, layout);", "place.offset[{i}]")}
 }}"""

@@ -15,6 +15,7 @@ _FLOAT32 = {
     "sub": "{} - {}",
     "mul": "{} * {}",
     "div": "metal::precise::divide({}, {})",
+    "recip": "metal::precise::divide(1.0f, {})",
     "sqrt": "metal::precise::sqrt({})",
     "fma": "metal::fma({}, {}, {})",
     "abs": "metal::fabs({})",
@@ -80,6 +81,7 @@ METAL = Dialect(
     memory="device ",
     index="long",
     operations={FLOAT32: _FLOAT32},
+    helpers={},
     widen={FLOAT16: "  return static_cast<float>(as_type<half>(bits));"},
     narrow={
         FLOAT16: "  return as_type<unsigned short>(static_cast<half>(value));",

@@ -59,7 +59,10 @@ class MlxFrontend(Frontend):
 
 def _differentiable(task: Task) -> Any:
     """A function of arrays of one shape, whose rules are tasks in their turn."""
-    function: Any = mx.custom_function(lambda *arrays: tuple(values(task, arrays)))
+    # Before 0.32.5, mx.jvp would go on into the kernel, which has no rule.
+    function: Any = mx.custom_function(
+        lambda *arrays: tuple(values(task, list(map(mx.stop_gradient, arrays))))
+    )
 
     def derived(task: Task, arrays: list[mx.array]) -> tuple[mx.array, ...]:
         return tuple(FRONTEND.evaluate(task, arrays, shape_of(task.formula.name, arrays)))

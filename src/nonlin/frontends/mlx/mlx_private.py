@@ -6,12 +6,18 @@ as traced, but an inner `grad` or `jvp` takes those marks off, and the outer one
 
 from __future__ import annotations
 
+import re
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
+
+# Older releases run mx.vmap through a custom function's own graph, whatever rules it has.
+VMAP_KEEPS_OUT = tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) >= (0, 32, 5)  # type: ignore[attr-defined]
+_latest = threading.local()
 
 
 def evaluate(arrays: Sequence[mx.array]) -> bool:
@@ -27,6 +33,37 @@ def evaluate(arrays: Sequence[mx.array]) -> bool:
             raise
         return False
     return True
+
+
+def may_be_vmapped(arrays: Sequence[mx.array]) -> bool:
+    """Whether they hang on a placeholder, as under mx.vmap or mx.compile. Nothing is evaluated."""
+    marked = _marked_array()
+    if marked is not None and not _in_transform(marked):
+        return False
+    # Inside a vjp rule every placeholder is refused alike, so the forward pass's answer stands.
+    if not _meets_live_placeholder([]):
+        _latest.answer = _meets_live_placeholder(arrays)
+    return getattr(_latest, "answer", True)
+
+
+def _meets_live_placeholder(arrays: Sequence[mx.array]) -> bool:
+    try:  # the last has no value either, and is refused in other words
+        mx.eval(*arrays, mx.stop_gradient(_spent_placeholder()))
+    except (ValueError, RuntimeError) as error:
+        return "function transformations" in str(error)
+    return True
+
+
+@cache
+def _spent_placeholder() -> mx.array:
+    kept = []
+
+    def keep(x: mx.array) -> mx.array:
+        kept.append(x)
+        return -x
+
+    mx.vmap(keep)(mx.zeros(1))
+    return kept[0]
 
 
 def _keeping_graphs(action: Callable[[], Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -35,7 +36,22 @@ def values(task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
     """The outputs for arrays of one shape. MLX must not try to differentiate them."""
     if mx.default_device().type == mx.cpu:
         return _on_cpu(task, arrays) if mlx_private.evaluate(arrays) else replay(task, arrays)
-    return on_metal(task, arrays) if _metal_works() else replay(task, arrays)
+    if not _metal_works():
+        return replay(task, arrays)
+    if not mlx_private.VMAP_KEEPS_OUT and mlx_private.may_be_vmapped(arrays):
+        _warn_of_old_mlx()
+        return replay(task, arrays)
+    return on_metal(task, arrays)
+
+
+@cache
+def _warn_of_old_mlx() -> None:
+    warnings.warn(
+        "MLX before 0.32.5 cannot vmap a Metal kernel, and nonlin cannot tell mx.vmap from "
+        "mx.compile. Inside mx.compile, activations are replayed as MLX operations; upgrade MLX.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def describe_path() -> str:

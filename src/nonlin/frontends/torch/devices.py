@@ -11,7 +11,7 @@ import torch
 
 from nonlin.backends.cpu import Cpu
 from nonlin.backends.cuda import Cuda
-from nonlin.backends.cuda.compiler import OLDEST_ARCHITECTURE
+from nonlin.backends.cuda.compiler import OLDEST_ARCHITECTURE, version
 from nonlin.backends.cuda.device import get_device
 from nonlin.backends.metal import Metal
 from nonlin.backends.protocol import Backend
@@ -28,7 +28,6 @@ CPU = Cpu(lambda: parallel_for or torch.get_num_threads())
 # For each device that has been met: its back end, or why graphs are replayed there.
 verdicts: dict[torch.device, Backend | str] = {torch.device("cpu"): CPU}
 _unprobed: set[torch.device] = set()
-_unequipped: set[str] = set()  # types of device whose kernels need a package that is missing
 
 
 def are_probed() -> bool:
@@ -41,23 +40,16 @@ def backend_for(device: torch.device) -> Backend | None:
     return None if isinstance(found, str) else found
 
 
-def is_equipped(device: torch.device) -> bool:
-    """Whether it has kernels, for a caller that can do without. A missing package warns once."""
-    if device.type in _unequipped:
-        return False
-    try:
-        return backend_for(device) is not None
-    except (MissingExtraError, RuntimeError) as error:  # the latter if NVRTC cannot be loaded
-        _unequipped.add(device.type)
-        message = f"patched models run their original code on {device.type}: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-
-
 def verdict(device: torch.device) -> Backend | str:
     if device in verdicts:
         return verdicts[device]
-    found = _candidate(device)
+    try:
+        found = _candidate(device)
+    except MissingExtraError as error:
+        found = str(error)
+        if verdicts.setdefault(device, found) is found:
+            message = f"nonlin replays activations on {device} as slower PyTorch operations"
+            warnings.warn(f"{message}. For its kernels, {error}", RuntimeWarning, stacklevel=2)
     if not isinstance(found, str):
         if _is_capturing(device):  # the probe waits for its results, which a capture forbids
             _unprobed.add(device)
@@ -78,6 +70,7 @@ def _candidate(device: torch.device) -> Backend | str:
     major, minor = torch.cuda.get_device_capability(device)
     if 10 * major + minor < OLDEST_ARCHITECTURE:
         return f"sm_{major}{minor} is older than sm_{OLDEST_ARCHITECTURE}"
+    version()
     return Cuda(partial(get_device, device.index), torch_private.cuda_stream(device.index))
 
 

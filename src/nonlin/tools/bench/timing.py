@@ -86,7 +86,15 @@ def _host_seconds(call: Call, repeats: int) -> float:
 def _device_clock(device: str) -> Callable[[Call, int], float]:
     backend = getattr(sys.modules["torch"], device)
 
-    def seconds(call: Call, repeats: int) -> float:
+    def by_the_host(call: Call, repeats: int) -> float:
+        backend.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        backend.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    def by_events(call: Call, repeats: int) -> float:
         start, end = backend.Event(enable_timing=True), backend.Event(enable_timing=True)
         backend.synchronize()
         start.record()
@@ -96,7 +104,8 @@ def _device_clock(device: str) -> Callable[[Call, int], float]:
         backend.synchronize()
         return float(start.elapsed_time(end)) / 1000 / repeats
 
-    return seconds
+    # Apple's events are timed by callbacks on the host, and can come out reversed.
+    return by_events if device == "cuda" else by_the_host
 
 
 def _wait_for_idle_threads() -> None:

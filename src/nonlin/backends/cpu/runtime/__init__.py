@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from nonlin.backends.cpu.runtime.balance import define_balance
 from nonlin.backends.cpu.runtime.job import UNIT, FrameField, JobField
 from nonlin.backends.cpu.runtime.pool import State, define_share
 from nonlin.backends.cpu.runtime.summing import define_sum_walk
@@ -34,6 +35,7 @@ def define_run(module: ir.Module, walk: Function, share: Function) -> Function:
 
     A team is a count of our own threads, or the address of a framework's parallel-for.
     """
+    balance = define_balance(module)
     f = Function(module, "run", 4)
     job, loops, arguments, team = f.args
     frame = f.stack(FrameField.WORDS)
@@ -48,7 +50,7 @@ def define_run(module: ir.Module, walk: Function, share: Function) -> Function:
         grain.set((grain + steps - 1) // steps)
     with f.when(units < grain * 2):
         f.leave(f.call(chosen, 0, units, frame))
-    parallel_for = f.choose(team > 0xFFFF, team, f.address_of(share))
+    parallel_for = f.choose(team > 0xFFFF, f.address_of(balance), f.address_of(share))
     f.leave(f.call_int(parallel_for, 0, units, grain, chosen, frame, team))
     return f
 
