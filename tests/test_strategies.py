@@ -93,3 +93,13 @@ def test_only_costly_arithmetic_on_16_bits_is_looked_up():
 
     assert is_looked_up("sigmoid", BFLOAT16) and is_looked_up("gelu", FLOAT16)
     assert not is_looked_up("gelu", FLOAT32) and not is_looked_up("hardswish", BFLOAT16)
+
+
+@narrow
+def test_a_gradients_bits_do_not_depend_on_the_sum_beside_it(dtype):
+    own = nonlin.activation(lambda x, bias: nonlin.silu(x + bias))
+    x, dy, bias = (
+        sample(shape, dtype.name, i) for i, shape in enumerate([(4096, 256)] * 2 + [256])
+    )
+    full = np.broadcast_to(bias, x.shape).copy()
+    assert_same_bits(own.backward(dy, x, bias)[0], own.backward(dy, x, full)[0])

@@ -1,11 +1,16 @@
 """What only hardware can show. Each test skips where there is no such GPU."""
 
+import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, sample, to_torch
 
 import nonlin
-from nonlin.frontends.torch import devices
+from nonlin.dtypes import FLOAT32
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import devices, plans
+from nonlin.ir.formula import Formula
+from nonlin.ir.graph import inputs, node
 
 CUDA = [f"cuda:{index}" for index in range(torch.cuda.device_count()) if not torch.version.hip]
 MPS = ["mps:0"] * torch.backends.mps.is_available()
@@ -15,6 +20,15 @@ MPS = ["mps:0"] * torch.backends.mps.is_available()
 def test_the_probe_passes(gpu):
     """Otherwise every other test on this device would be a test of the replay."""
     assert devices.backend_for(torch.device(gpu)) is not None
+
+
+@pytest.mark.parametrize("place", ["cpu", *CUDA, *MPS])
+def test_every_reciprocal_is_correctly_rounded(place):
+    """The 16-bit kernels lean on this, and only hardware has the real estimate."""
+    task = Task(Formula("reciprocal", 1, [node("recip", *inputs(1))], ()), (), FLOAT32, (FLOAT32,))
+    for scale in (2.0**-125, 1.0, 2.0**124):
+        x = np.arange(127 << 23, 128 << 23, dtype=np.uint32).view(np.float32) * np.float32(scale)
+        assert_same_bits(plans.run(task, [to_torch(x, place)])[0], 1 / x)
 
 
 @pytest.mark.parametrize("gpu", CUDA)

@@ -17,7 +17,7 @@ from nonlin.frontends.direct.ndarrays import TO_NUMPY
 from nonlin.frontends.task import Task
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node
-from nonlin.ir.value import Value
+from nonlin.ir.value import Value, apply
 
 # Copies the arrays to the device, keeps the given columns there, and brings back the outputs.
 Run = Callable[[Task, Sequence[np.ndarray], slice], Sequence[np.ndarray]]
@@ -76,8 +76,9 @@ def _task() -> Task:
     """One kernel that shows fusing, approximate division, dropped NaNs and wrong rounding."""
     x, y, z = map(Value, inputs(3))
     slope = Value(node("parameter", attr=0))
+    near = ops.where(abs(x) < 2, apply("recip", x + 3), ops.exp(x))
     outputs = [
-        ops.where(z > 0, ops.exp(x), (x * y + z) / ops.sqrt(abs(x) + slope)),
+        ops.where(z > 0, near, (x * y + z) / ops.sqrt(abs(x) + slope)),
         ops.maximum(x * slope, y),
         ops.where(z > 0, x * y, x),
     ]

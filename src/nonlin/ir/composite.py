@@ -25,7 +25,7 @@ class Composite:
     partials   stable derivatives: one per leading argument, or None for one that is derived.
     lowering   `(compute dtype, *arguments)` in primitives, accurate in the tails. Without one,
                the meaning is compiled.
-    rough      a shorter lowering, for a kernel whose inputs and results all have 16 bits.
+    rough      a shorter lowering, for a kernel whose inputs and result have 16 bits.
 
     `overrides` says that the partials need not be those of the meaning, as in a straight-through
     estimator.

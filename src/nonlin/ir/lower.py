@@ -45,9 +45,10 @@ class Program:
         # Back ends keep compiled code here, so that it lives as long as the activation does.
         self.compiled: dict[Any, Any] = {}
 
-        # With 16 bits in and out, the last bits of a float32 are to spare.
-        narrow = (dtype, *output_dtypes)
-        self._is_rough = self.compute is FLOAT32 and all(each.bits <= 16 for each in narrow)
+        # With 16 bits in and out, the last bits of a float32 are to spare. A wider sum beside a
+        # gradient has no say, or the gradient's bits would depend on the size of that sum.
+        is_narrow = dtype.bits == 16 and any(each.bits == 16 for each in output_dtypes)
+        self._is_rough = is_narrow and self.compute is FLOAT32
         outputs = inline(outputs, has_lowering)
         host = HostPart(name, outputs).nodes
         variable = list(filter(reads_parameter, host))

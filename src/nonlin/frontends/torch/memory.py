@@ -20,6 +20,9 @@ from nonlin.frontends.direct import dlpack
 from nonlin.frontends.direct.entry import Depth, Reader
 from nonlin.frontends.torch import torch_private as private
 
+# DLPack takes a millisecond to refuse a quantized tensor. Until one is met, no call pays to ask.
+has_met_quantized = ctypes.c_int64()
+
 
 class NativeTorch(NamedTuple):
     reader: Reader
@@ -49,7 +52,7 @@ def native() -> NativeTorch:
     define_question(module, "plain", is_plain)
     define_question(module, "unwatched", lambda f, args: f.call(is_unwatched))
     code = Code(str(module), "read", "empty_like", "is_unwatched", "plain", "unwatched")
-    forever(code)
+    forever((code, has_met_quantized))
     reader = Reader(code.addresses[0], dlpack.VIEW_WORDS, *code.addresses[1:3])
     return NativeTorch(reader, *(builtin(each, None) for each in code.addresses[3:]))
 
@@ -59,6 +62,8 @@ def _define_read(module: ir.Module) -> Function:
     f = Function(module, "read", 3)
     py, (tensor, view, depth) = Python(f), f.args
     f.leave_if(py.has_type(tensor, Tensor, torch.nn.Parameter).equals(0))
+    with f.when(f.constant(ctypes.addressof(has_met_quantized))[0]):
+        f.leave_if(py.is_true(py.PyObject_GetAttr(tensor, forever("is_quantized"))))
     kind = dlpack.read(f, private.exchange_table, _describe, tensor, view)
     address = view[ViewField.ADDRESS]
     f.leave_if(depth.equals(Depth.FRESH) & address.differs(0), kind)

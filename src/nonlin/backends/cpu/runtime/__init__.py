@@ -21,6 +21,7 @@ from nonlin.backends.native.target import Target, host
 from nonlin.backends.protocol import KernelError
 
 _UNITS_UNDER_GIL = 4  # for less work than this, handing the GIL over costs more than it frees
+_GRAINS_TO_BALANCE = 32  # for less, passing flags between cores costs more than it saves
 
 
 def emit_runtime(target: Target, state_address: int) -> str:
@@ -50,7 +51,8 @@ def define_run(module: ir.Module, walk: Function, share: Function) -> Function:
         grain.set((grain + steps - 1) // steps)
     with f.when(units < grain * 2):
         f.leave(f.call(chosen, 0, units, frame))
-    parallel_for = f.choose(team > 0xFFFF, f.address_of(balance), f.address_of(share))
+    lent = f.choose(units < grain * _GRAINS_TO_BALANCE, team, f.address_of(balance))
+    parallel_for = f.choose(team > 0xFFFF, lent, f.address_of(share))
     f.leave(f.call_int(parallel_for, 0, units, grain, chosen, frame, team))
     return f
 
