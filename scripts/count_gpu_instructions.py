@@ -7,7 +7,6 @@ It needs NVRTC and nvdisasm but no GPU, and measures no time.
 
 import importlib.metadata
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,14 +36,12 @@ def passes(formula, dtype):
 
 def disassemble(image, name):
     """The kernel's lines: instructions and labels."""
-    tool = shutil.which("nvdisasm") or next(
-        each.locate()
-        for each in importlib.metadata.files("nvidia-cuda-nvdisasm")
-        if each.stem == "nvdisasm"
-    )
+    # The wheel's, since an older toolkit's cannot read a newer NVRTC's cubin.
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    tool = next(each.locate() for each in files if each.stem == "nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "kernel.cubin").write_bytes(image)
-        text = subprocess.run([tool, "-c", path], capture_output=True, text=True, check=True).stdout
+        text = subprocess.check_output([tool, "-c", path], text=True)
     body = text.partition(f"\n.text.{name}:\n")[2].partition("\n//----")[0]
     return [a or b for a, b in re.findall(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", body, re.M)]
 

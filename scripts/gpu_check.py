@@ -27,23 +27,28 @@ print("cuda" if cuda.is_available() else "mps" if mps.is_available() else "")"""
 def steps(device, size, is_brief):
     """A title, a share of the time, and Python's arguments. The most telling come first."""
     audited, timed = (["gelu"], ["swiglu"]) if is_brief else (AUDITED, TIMED)
-    types = ["--dtype", *["float32", "float16"] * (not is_brief), "bfloat16"]
+    types = ["bfloat16", *["float32", "float16"] * (not is_brief)]
     tool, on = ["-m", "nonlin"], ["--device", device]
-    bench = [*tool, "bench", *on, "--size", size, "--rounds", "5", "--json"]
-    # The second file takes each device in turn, of which the GPU is wanted.
-    tests = ["tests/gpu/test_real_devices.py", *["tests/test_layouts.py"] * (not is_brief)]
+    bench = [*tool, "bench", *on, "--size", size, "--rounds", "5", "--json", "--dtype"]
+    tests = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "tests/gpu/test_real_devices.py"]
     model = ["--model", "pp_lcnet", "--steps", "3", *["--batch", "2", "--length", "32"] * is_brief]
+    # A step reports only at its end, so each dtype has one of its own.
+    eager = [
+        (f"{d} beside eager", 3, [*bench, d, "--peer", "torch", "--activation", *timed])
+        for d in types
+    ]
     return [
         ("info", 1, [*tool, "info"]),
-        ("tests", 4, ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", device, *tests]),
-        ("audit", 4, [*tool, "audit", *audited, *on, *types, "--samples", "2^18"]),
-        ("bench beside eager", 4, [*bench, *timed, *types, "--peer", "torch"]),
+        ("tests", 2, [*tests, "-k", device]),
+        eager[0],
+        ("audit", 4, [*tool, "audit", *audited, *on, "--dtype", *types, "--samples", "2^18"]),
         ("patched model", 3, [*tool, "bench", *on, *model]),
         (
-            "bench beside compiled",
-            5,
-            [*bench, *timed[-3:], "--dtype", "bfloat16", "--peer", "compile"],
+            "bfloat16 beside compiled",
+            4,
+            [*bench, "bfloat16", "--peer", "compile", "--activation", *timed[-3:]],
         ),
+        *eager[1:],
     ]
 
 

@@ -185,3 +185,13 @@ def test_a_subnormal_scale_gives_no_nan(function, dtype):
     assert (abs(function(x, 1e-40).astype(float)) < 2.0**-125).all()
     slopes = function.backward(np.ones_like(x), x, 1e-40).astype(float)
     assert slopes[0] == 1 and 0 < slopes[1] <= 1 and slopes[2] == 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["softplus", "celu", "softcap", "elu", "snake", "xielu"])
+def test_a_learned_parameter_that_is_nan_shows_in_16_bits_as_in_float32(name, dtype):
+    function, x = getattr(nonlin, name), np.float32([-200, -2, 0, 2, 15, 200])
+    learned = np.full_like(x, np.nan)
+    right = np.isnan(function(x, learned))
+    assert right.any()
+    assert (np.isnan(function(x.astype(numpy_dtype(dtype)), learned)) == right).all()

@@ -43,15 +43,16 @@ def test_it_goes_on_past_a_failure_and_reports_every_step(tmp_path):
     status, report = check(tmp_path, "--device", "cpu", "--size", "2^10", "--brief")
     assert status == 1 and dict(re.findall(r"^(\w.*?): (ok|FAILED.*?), in", report, re.M)) == {
         "info": "ok",
-        "tests": "FAILED: exit status 5",  # there is none for this device
+        "tests": "ok",
         "audit": "ok",
-        "bench beside eager": "ok",
+        "bfloat16 beside eager": "ok",
         "patched model": "ok",
-        "bench beside compiled": "FAILED: exit status 3",
+        "bfloat16 beside compiled": "FAILED: exit status 3",
     }, report
     assert "on fire" in report and "2 of 2 within the bounds" in report
     assert re.search(r"swiglu bfloat16 forward: .*x torch, \d+% of a copy's bandwidth", report)
-    assert len(re.findall(r"^[1-9]\d* stub launches", report, re.M)) == 4
+    # Those of info, the benchmark and the model. For this device the audit takes NumPy arrays.
+    assert len(re.findall(r"^[1-9]\d* stub launches", report, re.M)) == 3
 
 
 def test_a_step_that_hangs_is_ended_and_its_output_kept():

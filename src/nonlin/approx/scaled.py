@@ -65,7 +65,8 @@ def _rough_softplus(dtype: DType, x: Value, beta: Value, inverse: Value) -> Valu
     raised = blocks.rough_exp2(dtype, abs(x), _decay_rate(dtype, beta), HEADROOM)
     line = where(beta * x <= 0, 0, x)
     curved = fma(_raised_log1p(dtype, raised), inverse * LOWER, line)
-    return where(abs(beta * x) < _decay_limit(dtype), curved, line)
+    # The product with 0 lets a NaN beta through.
+    return where(abs(beta * x) < _decay_limit(dtype), curved, fma(inverse, 0, line))
 
 
 def _softplus(x: Value, beta: Value, inverse: Value) -> Value:
