@@ -13,13 +13,16 @@ from support.arrays import (
     to_numpy,
     to_torch,
 )
+from support.emulation import on_cpu
+from support.emulation.programs import programs_of
 
 import nonlin
 from nonlin.catalog import VARIANTS
-from nonlin.dtypes import FLOATS
+from nonlin.dtypes import FLOAT32, FLOATS
 from nonlin.tools.audit.inputs import special_values
 
 NAN, INF = np.nan, np.inf
+MOVED_BY_ROUGH_STEPS = {("float16", n) for n in ("gelu", "gelu_tanh", "mish", "quick_gelu", "silu")}
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -164,11 +167,21 @@ def test_only_nan_gives_nan(variant, dtype):
 @every_unary
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_is_float32_rounded_once(variant, dtype):
+    """Its steps are the float32 kernel's, unless it has rough ones, which the audit bounds."""
     x, dy = all_values(dtype), sample(1 << 16, dtype, specials=True)
-    with np.errstate(all="ignore"):
-        wide, wide_dy = x.astype(np.float32), dy.astype(np.float32)
-        assert_same_bits(variant(x), variant(wide).astype(x.dtype))
-        assert_same_bits(variant.backward(dy, x), variant.backward(wide_dy, wide).astype(x.dtype))
+    formula, scalars = variant.bound()
+    passes = (variant, [x], [x]), (variant.backward, [dy, x], [x, dy])
+    for program, (call, given, inputs) in zip(
+        programs_of(formula, FLOATS[dtype])[:2], passes, strict=True
+    ):
+        with np.errstate(all="ignore"):
+            (unrounded,) = on_cpu().evaluate(
+                program.giving(program.results, [FLOAT32]), inputs, scalars
+            )
+            assert_same_bits(call(*given), unrounded.astype(x.dtype))
+            if (dtype, variant.name) not in MOVED_BY_ROUGH_STEPS:
+                wide = call(*(each.astype(np.float32) for each in given))
+                assert_same_bits(call(*given), wide.astype(x.dtype))
 
 
 def test_second_derivatives_at_awkward_points():

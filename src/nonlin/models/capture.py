@@ -196,7 +196,7 @@ class Tape(TorchFunctionMode):
 
     def _record(self, promise: _Promise, stand_in: Tensor) -> Tensor:
         self.promises.append(promise)
-        promise.is_from_input = any(map(self._is_from_input, promise.operands))
+        promise.is_from_input = any(map(self._is_from_input, [*promise.operands, *promise.args]))
         vars(stand_in)["promise"] = promise
         # So that an autograd.Function which passes it through, unwatched, returns a stray.
         return stand_in.requires_grad_(promise.requires_grad and not self.is_watched)
