@@ -133,6 +133,9 @@ class PerChannel(Activation):
         dtype: Any = None,
         where: Any = True,
     ) -> Any:
+        is_bare = out is None and inplace is False and dtype is None and where is True
+        if is_bare and type(weight) is float and hasattr(type(input), "__dlpack__"):
+            return self._elementwise(input, weight)  # nothing to arrange, and no tracer's proxy
         record = frontends.recorder((input, weight))
         if record is not None:
             options = given_options(
