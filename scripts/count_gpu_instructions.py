@@ -25,13 +25,13 @@ _NARROW = re.compile(r"(LDG|STG)\.E(?!\S*\.(128|U8))")  # a byte is a mask's
 
 
 def passes(formula, dtype):
-    """Forward and backward as a training step launches them, and then inference if it differs."""
+    """Forward and backward as a training step launches them."""
     wanted, arrays = tuple(range(formula.arity)), (dtype,) * formula.arity
-    plain = formula.program(dtype, arrays, (dtype,))
     if pair := formula.masked(wanted):
         forward = pair.forward.program(dtype, arrays, (dtype, MASK))
-        return [forward, pair.backward.program(dtype, (MASK, dtype), arrays), plain]
-    return [plain, formula.vjp(wanted).program(dtype, (*arrays, dtype), arrays)]
+        return [forward, pair.backward.program(dtype, (MASK, dtype), arrays)]
+    forward = formula.program(dtype, arrays, (dtype,))
+    return [forward, formula.vjp(wanted).program(dtype, (*arrays, dtype), arrays)]
 
 
 def disassemble(image, name):
@@ -85,7 +85,7 @@ def main(names):
         found = [
             [
                 count(each, image_for(Cuda.source(each), 90))
-                for each in passes(variant.formula, dtype)[:2]
+                for each in passes(variant.formula, dtype)
             ]
             for dtype in DTYPES
         ]

@@ -1,11 +1,10 @@
 """Stock against patched, over tiny builds of transformers' language models."""
 
 import copy
-import os
 
 import pytest
 import torch
-from support.tools import need_module
+from support.tools import IS_STRESS, need_module
 
 import nonlin
 
@@ -74,7 +73,7 @@ def test_outputs_and_every_gradient_are_the_stock_ones():
     transformers = need_module("transformers")
     names = transformers.models.auto.modeling_auto
     kinds, least = ["apertus", "gpt_oss", "bloom"], 3
-    if os.environ.get("NONLIN_STRESS"):
+    if IS_STRESS:
         tables = names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, names.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         kinds, least = sorted({*tables[0], *tables[1], "t5", "mt5"}), 100
     wrong = {}

@@ -2,20 +2,20 @@
 
 import ctypes
 import mmap
-import os
 import random
 
 import numpy as np
 import torch
 from support.arrays import DTYPES, assert_same_bits, numpy_dtype, sample
 from support.layouts import FILL, Layout
+from support.tools import IS_STRESS
 
 import nonlin
 from nonlin.dtypes import FLOATS, MASK
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch.plans import run
 
-CASES = 100_000 if os.environ.get("NONLIN_STRESS") else 2_000
+CASES = 100_000 if IS_STRESS else 2_000
 ROOM = 1 << 25
 
 

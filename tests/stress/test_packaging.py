@@ -1,6 +1,5 @@
 """The wheel and the sdist, and installs with nothing but the required dependencies."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from support.tools import IS_STRESS
 
 ROOT = Path(__file__).parents[2]
 REQUIRED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -34,7 +34,7 @@ def test_the_wheel_is_pure_python_and_whole(wheel):
     assert packed == {path.relative_to(ROOT / "src").as_posix() for path in files}
 
 
-@pytest.mark.skipif(not os.environ.get("NONLIN_STRESS"), reason="downloads; run make stress")
+@pytest.mark.skipif(not IS_STRESS, reason="downloads; run make stress")
 @pytest.mark.parametrize(
     ("python", "source", "beside"),
     [

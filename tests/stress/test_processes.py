@@ -1,14 +1,13 @@
 """Threads, forks, signals and limits, each in a process of its own."""
 
-import os
 import sys
 
 import pytest
-from support.tools import run_python
+from support.tools import IS_STRESS, run_python
 
 from nonlin.backends.threads import container_limits
 
-ROUNDS = 20 if os.environ.get("NONLIN_STRESS") else 1
+ROUNDS = 20 if IS_STRESS else 1
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and Linux's limits")
 
 START = """

@@ -2,7 +2,6 @@
 
 import ctypes
 import ctypes.util
-import os
 import random
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ import torch
 from support.arrays import assert_same_bits, sample
 from support.emulation import Emulator, on_cpu
 from support.emulation.programs import DTYPES, programs_of
+from support.tools import IS_STRESS
 
 import nonlin
 from nonlin import ops
@@ -21,7 +21,7 @@ from nonlin.ir.graph import node
 from nonlin.ir.interpret import interpret
 
 BATCH = 8  # definitions in one compile
-BATCHES = range(40 if os.environ.get("NONLIN_STRESS") == "1" else 1)
+BATCHES = range(40 if IS_STRESS else 1)
 
 # Each takes (a library like nonlin.ops, three earlier values, a constant). The constant keeps
 # compared values apart, since libraries differ at a tie.

@@ -1,12 +1,12 @@
 """The PyTorch, JAX and MLX tests on the oldest and newest releases, each in its own environment."""
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.tools import IS_STRESS
 
 ROOT = Path(__file__).parents[2]
 TORCH_TESTS = [
@@ -27,7 +27,7 @@ def newest_python():
     return pytest.skip("there is no Python from 3.12 on")
 
 
-@pytest.mark.skipif(not os.environ.get("NONLIN_STRESS"), reason="downloads; run make stress")
+@pytest.mark.skipif(not IS_STRESS, reason="downloads; run make stress")
 @pytest.mark.parametrize(
     ("packages", "tests"),
     [

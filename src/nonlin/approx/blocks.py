@@ -140,7 +140,7 @@ def rough_exp2(dtype: DType, x: Value, rate: Sequence[Operand], shift: int) -> V
 def exp2_parts(
     dtype: DType, x: Value, rate: Sequence[Operand], magic: Operand
 ) -> tuple[Value, Value]:
-    """The same, as (s, q) with 1 + q = 2^r."""
+    """What `reduced` gives, as (s, q) with 1 + q = 2^r."""
     s, r = reduced(dtype, x, rate, magic)
     return s, r * polynomial(r, EXP2[dtype])
 

@@ -40,8 +40,9 @@ class Kernel:
         is_alike = habits.keeps_layout and len({tensors[i].stride() for i in self.full}) == 1
         if not (is_alike or all(tensors[i].is_contiguous() for i in self.full)):
             return None
-        for each in tensors if book and self.chain.may_tie else ():
-            book.keep_exact(each)  # type: ignore[union-attr]
+        if book and any(term.may_tie for term in self.chain.terms):
+            for each in tensors:
+                book.keep_exact(each)
         for index, each in enumerate(tensors if plans.needs_gradient(tensors) else ()):
             if not habits.reached[index]:
                 tensors[index] = each = each.detach()
@@ -50,8 +51,8 @@ class Kernel:
                 tensors[index] = each.clone()
                 if book and book.chains:
                     book.note(tensors[index], book.hold(cast(each, each.dtype)))
-        whole = as_term(task, self.chain.name, tensors)
-        first, held = private.next_node_number(), book and book.hold(whole)
+        first = private.next_node_number()
+        held = book and book.hold(whole := as_term(task, self.chain.name, tensors))
         if inplace:
             if ledger.thread.ledger:
                 ledger.thread.ledger.before_write(tensors[0])
@@ -71,9 +72,8 @@ class Kernel:
 def one_step(term: Term, *, inplace: bool) -> tuple[Tensor | None, Chain | None]:
     """An activation function on real tensors. The result is None if PyTorch should run it."""
     x = term.operands[0]
-    is_fixed = inplace and (
-        x.is_inference() or 0 in x.stride() or (x.requires_grad and private.base_of(x).is_leaf)
-    )
+    is_leaf = x.requires_grad and private.base_of(x).is_leaf
+    is_fixed = inplace and (is_leaf or x.is_inference() or 0 in x.stride())
     if is_fixed or not plans.has_kernels(term.operands) or term.operands[-1].device != x.device:
         return None, None
     term.dtype = stock.result_dtype(term, x.device)

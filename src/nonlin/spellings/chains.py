@@ -39,9 +39,9 @@ class Chain:
         self.lines: Lines = tuple(
             (t.step, t.dtype, tuple([places[id(each)] for each in t.operands])) for t in terms
         )
+        self.terms = terms
         self.names = [term.step.name for term in terms]
         self.name = ", ".join(dict.fromkeys(self.names))
-        self.may_tie = any(term.may_tie for term in terms)
         self.numbers = [each for term in terms for each in term.numbers]
         is_double = any(torch.float64 in (term.dtype, term.step.computes) for term in terms)
         compute = torch.float64 if is_double else torch.float32

@@ -36,9 +36,8 @@ class StorageWriter(VectorWriter):
         if dtype is MASK:
             return self.load_mask(address, compute.bits)
         stored = self.read(address, ELEMENTS[dtype])
-        if self.is_paired and dtype is BFLOAT16:
+        if self.is_paired:  # so every input is a bfloat16
             return self.cast("bitcast", self._unpaired(stored), "float")
-        stored = self.shuffle(stored, self.order) if self.is_paired else stored
         return self._resize(self._widen(stored, dtype), compute)
 
     def store(self, address: str, value: Vector, dtype: DType, *, is_exact: bool = False) -> None:

@@ -32,28 +32,26 @@ $function void store_wide($memory$T* to, Group<$T> group) {
   }
 }
 
-// These two touch no more than `left` elements, at any alignment.
-$function Group<$T> load_each(const $memory$T* from, Index stride, Index left) {
+// These two take any stride and alignment.
+$function Group<$T> load_each(const $memory$T* from, Index stride) {
   Group<$T> group;
   #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) group.lane[i] = i < left ? from[i * stride] : 0;
+  for (int i = 0; i < WIDTH; ++i) group.lane[i] = from[i * stride];
   return group;
 }
 
-$function void store_each($memory$T* to, Index stride, Index left, Group<$T> group) {
+$function void store_each($memory$T* to, Index stride, Group<$T> group) {
   #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) {
-    if (i < left) to[i * stride] = group.lane[i];
-  }
+  for (int i = 0; i < WIDTH; ++i) to[i * stride] = group.lane[i];
 }
 
 $function Group<$T> load_row(const $memory$T* from, Index stride) {
-  return stride == 1 && is_aligned(from) ? load_wide(from) : load_each(from, stride, WIDTH);
+  return stride == 1 && is_aligned(from) ? load_wide(from) : load_each(from, stride);
 }
 
 $function void store_row($memory$T* to, Index stride, Group<$T> group) {
   if (stride == 1 && is_aligned(to)) store_wide(to, group);
-  else store_each(to, stride, WIDTH, group);
+  else store_each(to, stride, group);
 }""")
 
 _LOCATE = Template("""\

@@ -38,7 +38,8 @@ def look_up(table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
 def on_quantized_tensor(
     definition: Definition, x: Tensor, parameters: Sequence[Any], out: Tensor | None
 ) -> Tensor:
-    name, memory.has_met_quantized.value = definition.name, 1
+    memory.has_met_quantized.value = 1
+    name = definition.name
     if dtype_name(x) not in _CODES or x.qscheme() != torch.per_tensor_affine or not x.is_cpu:
         raise TypeError(
             f"{name}: a quantized tensor must be quint8 or qint8, on the CPU, with one scale for "
