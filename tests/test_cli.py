@@ -10,9 +10,10 @@ import pytest
 
 import nonlin
 from nonlin import catalog, ops
+from nonlin.catalog import UNARY
 from nonlin.dtypes import FLOAT32
 from nonlin.tools.audit.inputs import inputs_for
-from nonlin.tools.bench import formulas
+from nonlin.tools.bench import formulas, overhead, timing
 from nonlin.tools.bench.peers import PEERS
 from nonlin.tools.cli import main
 
@@ -166,3 +167,9 @@ def test_a_missing_extra_gets_its_command(capsys, monkeypatch):
     with pytest.raises(SystemExit):
         main(["audit"])
     assert 'pip install ".[audit]"' in capsys.readouterr().err
+
+
+def test_the_fusion_case_has_a_peer_for_every_built_in(monkeypatch):
+    monkeypatch.setattr(timing, "interleave", lambda calls, *rest: {name: [1.0] for name in calls})
+    result = overhead.fusion(1)
+    assert len(result) == len(UNARY) and not any(row["disagree"] for row in result)

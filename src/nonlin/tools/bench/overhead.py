@@ -107,7 +107,7 @@ def fusion(rounds: int) -> list[Row]:
     jax = require("jax", extra="jax")
     x = jax.numpy.asarray(2 * np.random.default_rng(0).standard_normal((1024, 1024), np.float32))
 
-    def jitted(function: Callable[..., Any]) -> Call:
+    def jitted(function: Any) -> Call:
         compiled = jax.jit(lambda x: function(0.9 * x + 1))
         return lambda: compiled(x).block_until_ready()
 
@@ -115,7 +115,7 @@ def fusion(rounds: int) -> list[Row]:
         compare(
             label_of(f"{name}(0.9x+1)", "float32", x.size, "forward"),
             jitted(variant),
-            {"jax": jitted(formulas.in_jax(jax)[name])},
+            {"jax": jitted(formulas.find(variant, formulas.in_jax(jax), jax.numpy))},
             {},
             rounds,
         )
