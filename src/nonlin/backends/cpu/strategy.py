@@ -28,9 +28,7 @@ class Strategy(NamedTuple):
 def choose(program: Program, target: Target) -> Strategy:
     if selections.only_selects(program):
         return Strategy(2, 2 * target.vector_bits // 16, is_on_patterns=True)
-    # What is alive across a rare branch is spilled, so one with such a branch takes fewer.
-    branches = any(each.op == "rarely" for each in program.nodes)
-    wanted = 1 if len(program.nodes) >= _LONG else 2 if branches else 4
+    wanted = 1 if len(program.nodes) >= _LONG else 4
     lanes = max(8, wanted * target.vector_bits // program.compute.bits)  # a mask's byte
     registers = lanes * program.compute.bits // target.vector_bits
     written = [d for i, d in enumerate(program.output_dtypes) if not program.is_summed(i)]
