@@ -1,4 +1,7 @@
-"""Huge pages for fresh outputs, whose page faults otherwise cost more than the arithmetic."""
+"""Huge pages for fresh outputs, whose page faults otherwise cost more than the arithmetic.
+
+NumPy asks for them itself.
+"""
 
 import ctypes
 import sys

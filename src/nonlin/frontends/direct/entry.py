@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from nonlin.backends.cpu import pages
 from nonlin.backends.native.builder import Function, Word
 from nonlin.backends.native.cpython import OBJECT_HEAD, Python, builtin, forever
 from nonlin.backends.native.jit import Code, for_the_process
@@ -26,7 +25,6 @@ from nonlin.backends.native.loops import (
     ViewField,
     define_arrange,
     define_fits,
-    elements_of,
     new_loops,
 )
 from nonlin.backends.protocol import Launch
@@ -232,8 +230,6 @@ def _define_serve(module: ir.Module, fits: Function, run: Function) -> Function:
     is_given = out.differs(id(None)) & py.has_type(out, tuple).equals(0)
     is_simple = f.variable(out.equals(id(None)) & (model >= 0))
     with f.when(is_simple):
-        # Python allocates what is large enough for huge pages.
-        is_simple.set(elements_of(f, views[model]) * sizes[model] < pages.WORTHWHILE)
         with f.count(model + 1, count) as index:
             is_simple.set(is_simple & f.call(fits, views[index], views[model]))
 

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from nonlin.backends import layout
-from nonlin.backends.cpu import Cpu, pages
+from nonlin.backends.cpu import Cpu
 from nonlin.backends.layout import Ints, View
 from nonlin.backends.native.builder import Function
 from nonlin.backends.native.cpython import OBJECT_HEAD, Python, capsule_pointer, forever, type_slot
@@ -95,13 +95,9 @@ def allocate(shape: Ints, dtype: np.dtype[Any], models: Sequence[np.ndarray]) ->
     """A new array in the memory order of the first model that has its shape."""
     model = next((each for each in models if each.shape == shape), None)
     if model is None or model.flags.c_contiguous:
-        array = np.empty(shape, dtype)
-    else:
-        order = layout.memory_order(shape, model.strides)
-        array = np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
-    if array.nbytes >= pages.WORTHWHILE:
-        pages.advise_huge_pages(array.ctypes.data, array.nbytes)
-    return array
+        return np.empty(shape, dtype)
+    order = layout.memory_order(shape, model.strides)
+    return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
 
 def _outputs(name: str, dtypes: Sequence[DType], *arrays: np.ndarray) -> tuple[np.ndarray, ...]:

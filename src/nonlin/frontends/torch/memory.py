@@ -85,6 +85,7 @@ def _define_empty_like(module: ir.Module) -> None:
     """On the CPU, PyTorch's C interface makes the same tensor in a third of the time."""
     f = Function(module, "empty_like", 3)
     py, (tensor, view, is_mask), words = Python(f), f.args, f.stack(3)
+    is_large = elements_of(f, view) * view[ViewField.SCALE] >= pages.WORTHWHILE
     names = ["empty_strided", "delete_tensor_object", "device_type_cpu"]
     names += [f"dtype_{each}" for each in ("uint8", *FLOATS)]
     found = [private.c_function(f"aoti_torch_{name}") for name in names]
@@ -103,8 +104,10 @@ def _define_empty_like(module: ir.Module) -> None:
         with f.when(is_simple), f.when(f.call_int(empty, *kind, cpu, -1, words).equals(0)):
             made = f.call(private.WRAP_HANDLE, words[0])
             f.call(drop, words[0])
+            with f.when(is_large & made.differs(0)):
+                py.release(py.call(forever(prefer_huge_pages), made))
             f.leave(made)
-    with f.when(is_mask | py.is_true(py.call(forever(private.in_function_mode)))):
+    with f.when(is_mask | is_large | py.is_true(py.call(forever(private.in_function_mode)))):
         f.leave(
             py.call(forever(empty_like), tensor, f.choose(is_mask, forever(torch.uint8), id(None)))
         )
