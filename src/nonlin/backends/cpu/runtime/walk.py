@@ -89,7 +89,9 @@ def define_walk(module: ir.Module, target: Target) -> Function:
             # The processor's own prefetcher loses track at each gap between rows.
             with f.count(0, inputs) as operand:
                 start = addresses[operand] + steps[operand] * 2
-                head = f.minimum(record(operand)[OperandField.SIZE] * length, _PREFETCHED)
+                row = record(operand)[OperandField.SIZE] * length
+                has_gaps = steps[operand].differs(row) & steps[operand].differs(0)
+                head = f.choose(has_gaps, f.minimum(row, _PREFETCHED), 0)
                 with f.count(0, head // CACHE_LINE) as line:
                     _prefetch(f, start + line * CACHE_LINE)
             f.call(job[JobField.LOOP], body, addresses, arguments)
