@@ -35,6 +35,8 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: frozenset[str]
+    # A virtual machine may hide features that the processor's name implies.
+    absent: frozenset[str] = frozenset()
 
     @property
     def is_x86(self) -> bool:
@@ -70,14 +72,14 @@ class Target(NamedTuple):
     def machine(self, *, optimizes: bool = True) -> llvm.TargetMachine:
         features = [f"+{name}" for name in sorted(self.features)]
         if self.is_x86:
-            # A virtual machine may hide features that the processor's name implies.
-            features += [f"-{name}" for name in _IMPLIED if name not in self.features]
-            features.append("-prefer-256-bit")
+            features += [*_X86_64, *(f"-{name}" for name in sorted(self.absent)), "-prefer-256-bit"]
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         llvm.initialize_native_asmparser()
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu,
+            # LLVM aborts the process if a kernel has an instruction that a named Arm model left
+            # out, as Snapdragon X's does. The generic one schedules within 1% of a server's own.
+            cpu=self.cpu if self.is_x86 else "generic",
             features=",".join(features),
             opt=2 if optimizes else 0,
             reloc="static" if self.is_x86 else "default",
@@ -85,7 +87,8 @@ class Target(NamedTuple):
         )
 
 
-_IMPLIED = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2", "avx512f")
+# What every such processor has. A virtual one may give a 32-bit name, at which LLVM would abort.
+_X86_64 = ("+64bit", "+cmov", "+cx8", "+sse2", "+x87")
 
 
 @cache
@@ -99,4 +102,5 @@ def _detect() -> Target:
     except RuntimeError:  # LLVM cannot list them on every system
         features = {}
     enabled = frozenset(name for name, present in features.items() if present)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), enabled)
+    absent = frozenset(features) - enabled
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), enabled, absent)

@@ -1,0 +1,73 @@
+"""No name that LLVM can give a processor ends the process. Each is tried in one of its own."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from support.tools import IS_STRESS, run_python
+
+from nonlin.backends.native.target import host
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+
+
+def names(triple, *usual):
+    if not IS_STRESS:
+        return usual
+    code = f"""import llvmlite.binding as llvm
+llvm.initialize_all_targets()
+llvm.Target.from_triple({triple!r}).create_target_machine(cpu="help")"""
+    listing = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    found = re.findall(r"^  (\S+) +- Select the", listing, re.M)
+    assert {*usual} <= {*found}
+    return found
+
+
+X86_NAMES = names(X86, "pentium-m", "bdver2", "sapphirerapids")
+
+
+@pytest.mark.parametrize(
+    ("triple", "name"),
+    [(X86, name) for name in X86_NAMES] + [(ARM, name) for name in names(ARM, "oryon-1")],
+)
+def test_the_runtime_and_kernels_compile(triple, name):
+    """With no features listed, as on a system where LLVM cannot find them out."""
+    run_python(f"""
+        from nonlin.backends.cpu.loop import emit_loop
+        from nonlin.backends.cpu.runtime import emit_runtime
+        from nonlin.backends.native.jit import parse
+        from nonlin.backends.native.target import Target
+        from nonlin.catalog import VARIANTS
+        from nonlin.dtypes import BFLOAT16, FLOAT32
+
+        target = Target({triple!r}, {name!r}, frozenset())
+        texts = [emit_runtime(target, 4096)]
+        for name, dtype in (("snake", FLOAT32), ("relu", BFLOAT16)):
+            program = VARIANTS[name].formula.program(dtype, (dtype,), (dtype,))
+            texts.append(emit_loop(program, target))
+        for text in texts:
+            machine = target.machine()
+            assert machine.emit_object(parse(text, machine)).startswith(b"\\x7fELF")
+    """)
+
+
+CALLS = """
+        import hashlib, numpy as np, nonlin
+        x = np.linspace(-9, 9, 1 << 18, dtype="f4").reshape(512, -1)
+        results = nonlin.gelu(x.astype("f2").T[::2]), *nonlin.snake.backward(x, x, x[0] + 10)
+        print(hashlib.sha256(b"".join(each.tobytes() for each in results)).hexdigest())
+"""
+
+
+@pytest.fixture(scope="module")
+def own_bits():
+    return run_python(CALLS)
+
+
+@pytest.mark.skipif(not host().is_x86, reason="runs x86-64 code")
+@pytest.mark.parametrize("name", X86_NAMES)
+def test_a_virtual_machine_may_claim_any_name(name, own_bits):
+    """The name implies instructions that this processor lacks, or denies some that it has."""
+    claim = f"import llvmlite.binding as llvm; llvm.get_host_cpu_name = lambda: {name!r}"
+    assert run_python(f"\n        {claim}{CALLS}") == own_bits
