@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import only from the layers before its own.
 LAYERS = [
-    ["dtypes", "caching", "locks", "extras", "modules"],
+    ["dtypes", "caching", "locks", "extras", "modules", "printing", "suggestions"],
     ["ir"],
     ["approx", "backends"],
     ["ops"],
@@ -25,7 +25,7 @@ LAYERS = [
     ["signatures"],
     ["core"],
     ["definitions"],
-    ["spellings", "nn", "catalog", "reports"],
+    ["spellings", "nn", "catalog"],
     ["models"],
     ["tools"],
     ["__main__"],

@@ -1,5 +1,6 @@
 """The audit and the benchmark, as a user runs them."""
 
+import io
 import json
 import re
 import shlex
@@ -12,10 +13,11 @@ import nonlin
 from nonlin import catalog, ops
 from nonlin.catalog import UNARY
 from nonlin.dtypes import FLOAT32
+from nonlin.printing import short_bytes, short_count, short_time
 from nonlin.tools.audit.inputs import inputs_for
-from nonlin.tools.bench import formulas, overhead, timing
+from nonlin.tools.bench import formulas, overhead, rows, timing
 from nonlin.tools.bench.peers import PEERS
-from nonlin.tools.cli import main
+from nonlin.tools.cli import audit_command, bench_command, main
 
 QUICK = ["--size", "4096", "--rounds", "1"]
 
@@ -121,6 +123,60 @@ def test_bench_plot(tmp_path):
     assert "billion elements per second" in (tmp_path / "sizes.svg").read_text()
 
 
+def test_a_plot_of_one_size_compares_the_peers(tmp_path):
+    picture = tmp_path / "peers.svg"
+    assert main(["bench", "relu", "gelu", "--peer", "numpy", *QUICK, "--plot", str(picture)]) == 0
+    assert all(word in picture.read_text() for word in ("NumPy, SciPy", "gelu", "2^12 elements"))
+
+
+@pytest.mark.parametrize(
+    ("words", "module", "columns"),
+    [
+        ("bench relu tanh --size 2^12 --rounds 1", rows, r"nonlin +torch +copy"),
+        ("audit relu tanh --samples 2^12", audit_command, r"position +verdict"),
+    ],
+    ids=["bench", "audit"],
+)
+def test_each_row_is_in_the_pipe_before_the_next_begins(words, module, columns, monkeypatch):
+    pipe, seen, measure = io.BytesIO(), [], module.measure
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(pipe, "utf-8"))  # which holds text back
+
+    def watched(*arguments):
+        seen.append(pipe.getvalue().decode())
+        return measure(*arguments)
+
+    monkeypatch.setattr(module, "measure", watched)
+    assert main([*words.split(), "--dtype", "f32", "--direction", "forward"]) == 0
+    assert re.search(columns, seen[0]) and "relu" not in seen[0]
+    assert re.search(r"\nrelu +float32 .*2\^12", seen[1]) and "tanh" not in seen[1]
+
+
+def test_the_columns_are_known_before_the_rows(capsys):
+    options = "--layout contiguous rows --peer torch numpy --dtype f32"
+    assert main(["bench", "relu", *options.split(), *QUICK]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("activation") == 1 and "nonlin 512 B, torch 16 KiB" in printed
+
+
+@pytest.mark.parametrize("command", [audit_command, bench_command], ids=["audit", "bench"])
+def test_with_no_arguments_it_takes_a_quick_look_and_offers_more(command, capsys, monkeypatch):
+    asked, name = [], command.MORE.split("nonlin ")[1].split()[0]
+    monkeypatch.setattr(command, "run", lambda args: asked.append(args) or 0)
+    assert main([name]) == 0
+    offered = re.findall(r"^  nonlin (.*?)  ", capsys.readouterr().out, re.M)
+    assert len(offered) > 1 and all(main(each.split()) == 0 for each in offered)
+    assert main([name, "--json"]) == 0 and not capsys.readouterr().out
+    assert asked[0].activations or asked[0].samples
+    assert not (asked[-1].activations or asked[-1].dtype)  # any option means them all
+
+
+def test_short_numbers():
+    counts = [64, 128, 1000, 1 << 22, 10**9, 1_500_000]
+    assert list(map(short_count, counts)) == ["64", "2^7", "1,000", "2^22", "10^9", "1,500,000"]
+    assert list(map(short_bytes, (0, 1023, 1 << 22))) == ["0 B", "1023 B", "4 MiB"]
+    assert list(map(short_time, (1.234e-6, 0.0009999, 1.5))) == ["1.23 us", "1 ms", "1.5 s"]
+
+
 def test_bench_notices_a_peer_that_computes_something_else(capsys, monkeypatch):
     monkeypatch.setitem(PEERS, "numpy", lambda work: lambda: np.tanh(work.inputs[0]))
     assert main(["bench", "sigmoid", "--peer", "numpy", *QUICK]) == 1
@@ -142,13 +198,19 @@ def test_the_peers_formulas_are_the_builtins():
     ("words", "cause"),
     [
         ("", "bench, audit, source, info"),
-        ("benhc", "invalid choice.*audit"),
-        ("bench sigmod", "unknown activation 'sigmod'.*hardshrink"),
+        ("benhc", "unknown command 'benhc'; did you mean bench"),
+        ("bench sigmod", "unknown activation 'sigmod'; did you mean sigmoid[?]$"),
+        ("audit qqq", "unknown activation 'qqq'; choose from .*hardshrink"),
+        ("bench --size 2^99", "more than any machine"),
+        ("bench --size 2^62", "cannot be allocated"),
+        ("bench --threads 99e99", "more than any machine"),
+        ("bench --array jax --layout rows", "no other layout"),
+        ("bench --qqq", "unrecognized.*--layout"),
         ("bench --dtype int8", "unknown dtype.*bfloat16"),
         ("bench --size -3", "not a positive count"),
         ("bench --size 1e15", "llocate"),
         ("bench --size 100 --layout rows", "multiple of 1024"),
-        ("bench --sizes 3", "unrecognized.*--layout"),
+        ("bench --sizes 3", "unrecognized option --sizes; did you mean --size"),
         ("bench --plot nowhere/a.png", "no folder"),
         ("audit --direction up", "forward.*backward"),
         ("audit --plot a.txt", r"\.png"),
@@ -171,5 +233,5 @@ def test_a_missing_extra_gets_its_command(capsys, monkeypatch):
 
 def test_the_fusion_case_has_a_peer_for_every_built_in(monkeypatch):
     monkeypatch.setattr(timing, "interleave", lambda calls, *rest: {name: [1.0] for name in calls})
-    result = overhead.fusion(1)
+    result = list(overhead.fusion(1))
     assert len(result) == len(UNARY) and not any(row["disagree"] for row in result)

@@ -81,7 +81,7 @@ def test_an_eager_peer_has_the_supplied_derivative():
 
 
 def test_wrong_options_are_named():
-    with pytest.raises(TypeError, match=r"'sizes'.*size"):
+    with pytest.raises(TypeError, match=r"'sizes'; did you mean size"):
         nonlin.bench(nonlin.relu, sizes=3)
     with pytest.raises(ValueError, match="unknown dtype"):
         nonlin.audit("relu", dtype="int8")

@@ -14,6 +14,7 @@ from nonlin.definitions.registry import RECORDS, Record
 from nonlin.definitions.shapes import Halved
 from nonlin.extras import require
 from nonlin.ir.formula import Formula
+from nonlin.suggestions import suggest
 
 _IN_TORCH_ITSELF = ("sigmoid", "tanh")
 _OTHER_NAMES = {
@@ -129,4 +130,4 @@ def find_variant(spelling: str) -> Variant:
     for name, variant in VARIANTS.items():
         if plain(name) == wanted:
             return variant
-    raise ValueError(f"unknown activation {spelling!r}; choose from {', '.join(VARIANTS)}")
+    raise ValueError(f"unknown activation {spelling!r}; {suggest(spelling, VARIANTS)}")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def run(name, options, dtype=None):
     parser = argparse.ArgumentParser()
     add_model_arguments(parser)
     given = argparse.Namespace(model=name, dtype=dtype, device="cpu")
-    return run_model(parser.parse_args(options.split(), given))
+    return run_model(parser.parse_args(options.split(), given), print)
 
 
 def sizes(result):
@@ -40,7 +41,7 @@ def test_only_what_stays_allocated_is_counted():
     assert allocations(lambda: torch.ones(5000).exp()[:1000].clone())[1:] == (4000, 40000)
 
 
-def test_a_folder_gives_a_row_for_each_way(folder):
+def test_a_folder_gives_a_row_for_each_way(folder, capsys):
     result = json.loads(json.dumps(run(folder, "--batch 3 --length 8 --steps 2")))
     stock, patched, recomputed, checkpointed = sizes(result)
     assert result["rows"][0]["held_with_loss_bytes"] - stock >= 3 * 8 * 50 * 4
@@ -52,15 +53,18 @@ def test_a_folder_gives_a_row_for_each_way(folder):
         assert row["gradient_difference"] < 1e-5
         assert 0 < row["seconds"]["min"] <= row["seconds"]["median"] <= row["seconds"]["max"]
     text = format_model(result)
-    assert "3 x 8" in text and "step ms" in text and f"{patched / stock - 1:+.1%}" in text
+    assert re.search("3 x 8\nstock holds .*round 2 of 2", capsys.readouterr().out, re.S)
+    assert "step ms" in text and f"{patched / stock - 1:+.1%}" in text
 
 
-def test_checkpointing_with_lora_leaves_little_to_gain(folder):
+def test_checkpointing_with_lora_leaves_little_to_gain(folder, capsys):
     need_module("peft")
     result = run(folder, "--length 8 --batch 2 --lora --checkpointing --steps 0", [BFLOAT16])
     stock, patched, recomputed = sizes(result)
     assert stock == patched >= recomputed > 0.9 * stock
-    assert "lora, checkpointing" in format_model(result) and "step ms" not in format_model(result)
+    assert "lora, checkpointing" in capsys.readouterr().out and "step ms" not in format_model(
+        result
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from nonlin.reports import table
+from nonlin.printing import table
 
 KEEPS_OUTPUT = "PyTorch keeps only its output, which the next layer can share"
 

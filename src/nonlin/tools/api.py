@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 
 from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation
-from nonlin.reports import Outcome
+from nonlin.suggestions import suggest
 from nonlin.tools import own
 from nonlin.tools.cli import audit_command, bench_command
+from nonlin.tools.reports import Outcome
 
 
 def audit(*activations: Activation | str, **options: Any) -> Outcome:
@@ -55,10 +56,12 @@ def _arguments(
     words = []
     for key, value in options.items():
         if key not in known:
-            raise TypeError(f"{name} has no option {key!r}; choose from {', '.join(known)}")
+            raise TypeError(f"{name} has no option {key!r}; {suggest(key, known)}")
         if value is not None and value is not False:
             words.append(known[key].option_strings[-1])
             words += [] if value is True else map(_word, _several(value))
+    if not (words or activations or named):
+        return parser.parse_args(command.QUICK_LOOK.split())
     args = parser.parse_args(words)
     args.activations = [
         own.find(each) if isinstance(each, str) else own.variant_of(each)

@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ print(json.dumps(numpy.diff(clock).tolist()))
 """
 
 
-def startup(rounds: int) -> list[Row]:
+def startup(rounds: int) -> Iterable[Row]:
     """Each in a new process that has already imported NumPy."""
     command = [sys.executable, "-c", _STARTUP]
     runs = [json.loads(subprocess.check_output(command)) for _ in range(rounds)]
@@ -66,7 +66,7 @@ _FORMULAS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def own(rounds: int) -> list[Row]:
+def own(rounds: int) -> Iterable[Row]:
     """Formulas of a few operations that no library has a kernel for."""
     torch = require("torch", extra="torch")
     work = Workload(VARIANTS["tanh"], FLOAT32, _SIZE, backward=True)
@@ -81,10 +81,10 @@ def own(rounds: int) -> list[Row]:
         ours = peers.with_autograd(work, activation(lambda x: formula(ops, x)))
         return compare(label_of(name, "float32", _SIZE, "both"), ours, rivals, {}, rounds)
 
-    return list(map(row, _FORMULAS))
+    return map(row, _FORMULAS)
 
 
-def quantized(rounds: int) -> list[Row]:
+def quantized(rounds: int) -> Iterable[Row]:
     torch = require("torch", extra="torch")
     with warnings.catch_warnings(action="ignore"):  # PyTorch means to remove these tensors
         x = torch.quantize_per_tensor(2 * torch.randn(_SIZE), 0.05, 128, torch.quint8)
@@ -94,10 +94,10 @@ def quantized(rounds: int) -> list[Row]:
         label = label_of(name, "quint8", _SIZE, "forward")
         return compare(label, lambda: ours(x), {"torch": lambda: theirs(x)}, {}, rounds)
 
-    return [row("sigmoid"), row("hardsigmoid")]
+    return map(row, ("sigmoid", "hardsigmoid"))
 
 
-def billion(rounds: int) -> list[Row]:
+def billion(rounds: int) -> Iterable[Row]:
     """hardshrink(x, 0.3) on 10^9 elements of 0.3. It needs 13 GB."""
     torch = require("torch", extra="torch")
     x = torch.full((1000, 1000, 1000), 0.3)
@@ -112,16 +112,16 @@ def billion(rounds: int) -> list[Row]:
 
         return call
 
-    rows = []
     for backward in (False, True):
         ours = step(activations["hardshrink"], backward)
         theirs = step(torch.nn.functional.hardshrink, backward)
         label = label_of("hardshrink", "float32", x.numel(), "both" if backward else "forward")
-        rows.append(compare(label, ours, {"torch": theirs}, {}, rounds))
-    rows[-1]["saved_bytes"] = {"nonlin": saved_bytes(ours), "torch": saved_bytes(theirs)}
-    if sys.platform == "linux":
-        rows[-1]["peak_bytes"] = {"nonlin": _peak_growth(ours), "torch": _peak_growth(theirs)}
-    return rows
+        row = compare(label, ours, {"torch": theirs}, {}, rounds)
+        if backward:
+            row["saved_bytes"] = {"nonlin": saved_bytes(ours), "torch": saved_bytes(theirs)}
+        if backward and sys.platform == "linux":
+            row["peak_bytes"] = {"nonlin": _peak_growth(ours), "torch": _peak_growth(theirs)}
+        yield row
 
 
 def _peak_growth(call: Call) -> int:

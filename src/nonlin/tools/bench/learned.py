@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nonlin.core import activation
@@ -13,7 +13,7 @@ from nonlin.tools.bench.rows import Row, compare, label_of
 from nonlin.tools.bench.timing import Call
 
 
-def learned(rounds: int) -> list[Row]:
+def learned(rounds: int) -> Iterable[Row]:
     torch = require("torch", extra="torch")
     from nonlin.tools.bench.allocator import allocations
 
@@ -31,7 +31,6 @@ def learned(rounds: int) -> list[Row]:
         (bias_gelu, activation(bias_gelu), [(2048, 1024), (1024,)]),
         (snake, activations["snake"], [(8, 256, 1024), (1, 256, 1)]),
     ]
-    rows = []
     for name, (plain, fused, shapes) in itertools.product(("float32", "bfloat16"), cases):
         dtype = getattr(torch, name)
         x, incoming = torch.randn(2, *shapes[0], dtype=dtype).unbind()
@@ -48,8 +47,7 @@ def learned(rounds: int) -> list[Row]:
         row["peak_inputs"] = {
             k: round((allocations(v)[2] or 0) / x.nbytes, 2) for k, v in calls.items()
         }
-        rows.append(row)
-    return rows
+        yield row
 
 
 def _step(torch: Any, function: Callable[..., Any], tensors: list[Any], incoming: Any) -> Call:

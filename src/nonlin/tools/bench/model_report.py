@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from nonlin import reports
 from nonlin.dtypes import FLOAT32, DType
 from nonlin.extras import require
+from nonlin.printing import Say, table
 
 _STEPS = 5
 
@@ -26,7 +26,7 @@ def add_model_arguments(group: argparse._ActionsContainer) -> None:
     )
 
 
-def run_model(args: argparse.Namespace) -> dict[str, Any]:
+def run_model(args: argparse.Namespace, say: Say) -> dict[str, Any]:
     dtypes = args.dtype or [FLOAT32]
     if len(dtypes) > 1:
         raise ValueError("--model takes one --dtype")
@@ -40,6 +40,7 @@ def run_model(args: argparse.Namespace) -> dict[str, Any]:
         checkpointing=args.checkpointing,
         compiled=args.compile,
         steps=args.steps,
+        say=say,
     )
 
 
@@ -54,6 +55,7 @@ def measure_model(
     checkpointing: bool = False,
     compiled: bool = False,
     steps: int = _STEPS,
+    say: Say = print,
 ) -> dict[str, Any]:
     """A row each for the stock model, the patched one, recomputation and checkpointing."""
     for option, value, least in (("batch", batch, 1), ("length", length, 1), ("steps", steps, 0)):
@@ -66,16 +68,17 @@ def measure_model(
     model = model_loading.load(name, dtype, device)
     inputs = model_loading.example_inputs(name, model, batch, length)
     model = model_loading.for_training(model, lora=lora, checkpointing=checkpointing)
+    shape = list(next(iter(inputs.values())).shape)
+    options = {"lora": lora, "checkpointing": checkpointing, "compiled": compiled}
+    say(", ".join([name, dtype.name, " x ".join(map(str, shape)), *filter(options.get, options)]))
     return {
         "model": name,
         "dtype": dtype.name,
-        "shape": list(next(iter(inputs.values())).shape),
-        "lora": lora,
-        "checkpointing": checkpointing,
-        "compiled": compiled,
+        "shape": shape,
+        **options,
         "steps": steps,
         "rows": model_steps.compare(
-            model, inputs, compiled=compiled, is_checkpointed=checkpointing, rounds=steps
+            model, inputs, compiled=compiled, is_checkpointed=checkpointing, rounds=steps, say=say
         ),
         "weight_bytes": sum(each.nbytes for each in model.parameters()),
     }
@@ -83,13 +86,21 @@ def measure_model(
 
 def format_model(result: dict[str, Any]) -> str:
     stock, is_timed = result["rows"][0], result["steps"] > 0
-    header = ["", "swapped", "peak MiB", "held MiB", "with the loss", "loss", "gradient difference"]
+    header = [
+        "model",
+        "swapped",
+        "peak MiB",
+        "held MiB",
+        "with the loss",
+        "loss",
+        "gradient difference",
+    ]
     header += ["step ms (min to max)", "vs stock (min to max)"] * is_timed
     rows = []
     for row in result["rows"]:
         cells = [row["name"], row["swapped"]]
         for key in ("peak_bytes", "held_bytes", "held_with_loss_bytes"):
-            if row.get(key) is None:  # on MPS, and in results stored by release 0.1
+            if row[key] is None:  # on MPS
                 cells.append("")
                 continue
             change = "" if row is stock else f" ({row[key] / stock[key] - 1:+.1%})"
@@ -101,19 +112,14 @@ def format_model(result: dict[str, Any]) -> str:
             cells.append("{:.1f} ({:.1f} to {:.1f})".format(*times))
             cells.append("{:+.1%} ({:+.1%} to {:+.1%})".format(*changes))
         rows.append(cells)
-    setting = [result["model"], result["dtype"], " x ".join(map(str, result["shape"]))]
-    setting += [option for option in ("lora", "checkpointing", "compiled") if result[option]]
+    weights, moments = result["weight_bytes"] / 2**20, 2 * stock["gradient_bytes"] / 2**20
     notes = (
         "Peak: the most that forward, the loss and backward hold at once, gradients included.\n"
-        "Held: what the forward pass allocated and backward still needs. The loss: cross-entropy."
+        "Held: what the forward pass allocated and backward still needs. The loss: cross-entropy.\n"
+        f"Weights add {weights:.0f} MiB to each, and Adam's state would add {moments:.0f}."
     )
-    if "weight_bytes" in result:
-        weights, moments = result["weight_bytes"] / 2**20, 2 * stock["gradient_bytes"] / 2**20
-        notes += (
-            f"\nWeights add {weights:.0f} MiB to each, and Adam's state would add {moments:.0f}."
-        )
     if is_timed:
         notes += (
             f"\nStep: forward and backward, the median of {result['steps']} interleaved rounds."
         )
-    return "\n\n".join([", ".join(setting), reports.table(header, rows), notes])
+    return "\n\n".join([table(header, rows), notes])

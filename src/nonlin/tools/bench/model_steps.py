@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import trange
 
 from nonlin.models import patch
+from nonlin.printing import Say, short_bytes, short_time
 from nonlin.tools.bench.allocator import allocations, held_after
 from nonlin.tools.bench.model_loading import checkpoint_layers
 from nonlin.tools.bench.timing import without_collection
@@ -70,25 +70,28 @@ def compare(
     compiled: bool,
     is_checkpointed: bool,
     rounds: int,
+    say: Say,
 ) -> list[dict[str, Any]]:
     # Under a compiler, recomputation stands aside.
     names = ["stock", "patch"] if compiled else ["stock", "patch", "recompute"]
     names += ["checkpoint"] * (not is_checkpointed)
     contenders = [Contender(name, model, inputs, compiled=compiled) for name in names]
     contenders = [each for each in contenders if each.is_possible]
-    rows = _memory_rows(contenders)
+    rows = _memory_rows(contenders, say)
     seconds: list[list[float]] = [[] for _ in contenders]
-    for number in trange(rounds, unit="round", leave=False, disable=None):
+    for number in range(rounds):
         for turn in range(len(contenders)):
             index = (number + turn) % len(contenders)  # each goes first in turn
             seconds[index].append(contenders[index].timed_step())
+        latest = (f"{c.name} {short_time(t[-1])}" for c, t in zip(contenders, seconds, strict=True))
+        say(f"round {number + 1} of {rounds}: {', '.join(latest)}")
     for row, times in zip(rows, seconds, strict=True):
         ratios = [ours / stock for ours, stock in zip(times, seconds[0], strict=True)]
         row.update(seconds=_spread(times), time_ratio=_spread(ratios))
     return rows
 
 
-def _memory_rows(contenders: Sequence[Contender]) -> list[dict[str, Any]]:
+def _memory_rows(contenders: Sequence[Contender], say: Say) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     stock: list[Tensor] = []
     for each in contenders:
@@ -111,6 +114,7 @@ def _memory_rows(contenders: Sequence[Contender]) -> list[dict[str, Any]]:
                 "gradient_difference": _norm(differences) / (_norm(stock) or 1),
             }
         )
+        say(f"{each.name} holds {short_bytes(rows[-1]['held_bytes'])} after forward")
     return rows
 
 

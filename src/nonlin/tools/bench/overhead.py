@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,7 +25,7 @@ from nonlin.tools.bench.timing import Call
 _SMALL = 64
 
 
-def calls(rounds: int) -> list[Row]:
+def calls(rounds: int) -> Iterable[Row]:
     """Each public call as its user writes it, beside the peer's."""
     torch, expit = require("torch", extra="torch"), require("scipy.special", extra="peers").expit
     functional, grad, logistic = torch.nn.functional, torch.autograd.grad, torch.sigmoid
@@ -46,34 +46,31 @@ def calls(rounds: int) -> list[Row]:
         steps = [lambda f=f: grad(f(leaf), leaf, x)[0] for f in (ours, theirs)]
         return row(name, steps[0], steps[1], direction="both")
 
-    rows = [
-        row("sigmoid", lambda: sigmoid(x), lambda: logistic(x)),
-        row("hardshrink", lambda: hardshrink(x), lambda: their_shrink(x)),
-        trained("silu", silu, their_silu),
-        trained("hardshrink", hardshrink, their_shrink),
-        row("swiglu", lambda: swiglu(x, up), lambda: their_silu(x) * up),
-        row("prelu", lambda: prelu(across, weight), lambda: their_prelu(across, weight)),
-        row("sigmoid, transposed", lambda: sigmoid(across), lambda: logistic(across)),
-        row("silu, in place", lambda: silu(fixed, True), lambda: their_silu(fixed, True)),
-        row("sigmoid, NumPy", lambda: sigmoid(array), lambda: expit(array), "numpy"),
-        row("sigmoid, a float", lambda: sigmoid(0.5), lambda: expit(0.5), "numpy"),
-    ]
-    rows[-1].update(dtype="float64", size=1)
+    yield row("sigmoid", lambda: sigmoid(x), lambda: logistic(x))
+    yield row("hardshrink", lambda: hardshrink(x), lambda: their_shrink(x))
+    yield trained("silu", silu, their_silu)
+    yield trained("hardshrink", hardshrink, their_shrink)
+    yield row("swiglu", lambda: swiglu(x, up), lambda: their_silu(x) * up)
+    yield row("prelu", lambda: prelu(across, weight), lambda: their_prelu(across, weight))
+    yield row("sigmoid, transposed", lambda: sigmoid(across), lambda: logistic(across))
+    yield row("silu, in place", lambda: silu(fixed, True), lambda: their_silu(fixed, True))
+    yield row("sigmoid, NumPy", lambda: sigmoid(array), lambda: expit(array), "numpy")
+    scalar = row("sigmoid, a float", lambda: sigmoid(0.5), lambda: expit(0.5), "numpy")
+    yield {**scalar, "dtype": "float64", "size": 1}
 
-    launched = activation(lambda x: sigmoid(x))
+    launched, gpu = activation(lambda x: sigmoid(x)), _IdleGpu()
     # More shapes than any cache of ours would hold.
     shapes = [(n, *[1] * axes) for n in range(1, 2 * _SMALL) for axes in range(8)]
     others = itertools.cycle([torch.randn(shape) for shape in shapes])
-    with _as_if_on_a_gpu(torch.device("cpu")):
-        for name, ours, theirs in (
-            ("CUDA launch", lambda: launched(x), lambda: logistic(x)),
-            ("CUDA launch, recording", lambda: launched(leaf), lambda: logistic(leaf)),
-            ("CUDA launch, new size", lambda: launched(next(others)), lambda: logistic(x)),
-        ):
-            label = label_of(name, "float32", _SMALL, "forward")
+    for name, ours, theirs in (
+        ("CUDA launch", lambda: launched(x), lambda: logistic(x)),
+        ("CUDA launch, recording", lambda: launched(leaf), lambda: logistic(leaf)),
+        ("CUDA launch, new size", lambda: launched(next(others)), lambda: logistic(x)),
+    ):
+        label = label_of(name, "float32", _SMALL, "forward")
+        with _as_if_on_a_gpu(torch.device("cpu"), gpu):
             found = compare(label, ours, {"torch": theirs}, {}, rounds, must_agree=False)
-            rows.append({**found, "multiple": 1 / found["speedup"]["torch"]})
-    return rows
+        yield {**found, "multiple": 1 / found["speedup"]["torch"]}
 
 
 class _IdleGpu:
@@ -90,11 +87,10 @@ class _IdleGpu:
 
 
 @contextmanager
-def _as_if_on_a_gpu(device: Any) -> Iterator[None]:
+def _as_if_on_a_gpu(device: Any, gpu: Any) -> Iterator[None]:
     """Only an activation that is first called in here is affected, and it computes nothing."""
     from nonlin.frontends.torch.devices import verdicts
 
-    gpu: Any = _IdleGpu()
     real, verdicts[device] = verdicts[device], Cuda(lambda: gpu, int)
     try:
         yield
@@ -102,7 +98,7 @@ def _as_if_on_a_gpu(device: Any) -> Iterator[None]:
         verdicts[device] = real
 
 
-def fusion(rounds: int) -> list[Row]:
+def fusion(rounds: int) -> Iterable[Row]:
     """`f(0.9 * x + 1)` under `jax.jit`, where XLA fuses its own form of f with the rest."""
     jax = require("jax", extra="jax")
     x = jax.numpy.asarray(2 * np.random.default_rng(0).standard_normal((1024, 1024), np.float32))
@@ -111,7 +107,7 @@ def fusion(rounds: int) -> list[Row]:
         compiled = jax.jit(lambda x: function(0.9 * x + 1))
         return lambda: compiled(x).block_until_ready()
 
-    return [
+    return (
         compare(
             label_of(f"{name}(0.9x+1)", "float32", x.size, "forward"),
             jitted(variant),
@@ -120,4 +116,4 @@ def fusion(rounds: int) -> list[Row]:
             rounds,
         )
         for name, variant in UNARY.items()
-    ]
+    )

@@ -1,16 +1,14 @@
-"""Measuring one row, and printing many."""
+"""Measuring one row."""
 
 from __future__ import annotations
 
 import dataclasses
-import statistics
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from nonlin import reports
 from nonlin.tools.bench import peers, timing
 from nonlin.tools.bench.timing import Call
 from nonlin.tools.bench.workload import Workload
@@ -22,8 +20,7 @@ _COMPARED = 1 << 16  # elements
 
 def measure(work: Workload, library: str, peer_names: Sequence[str], rounds: int) -> Row:
     ours = peers.ours(work, library)
-    if ours is None:
-        raise ValueError(f"{library} arrays have no layout {work.layout}; choose contiguous")
+    assert ours is not None
     rivals = {name: call for name in peer_names if (call := peers.PEERS[name](work))}
     others = peers.into_buffer(work, library)
     if work.layout != "contiguous":
@@ -101,52 +98,3 @@ def _head(result: Any) -> np.ndarray:
 def _agree(result: np.ndarray, expected: np.ndarray) -> bool:
     """The same function, allowing for 16-bit steps and for other choices at a kink."""
     return bool(np.isclose(result, expected, rtol=0.02, atol=0.02).mean() > 0.99)
-
-
-def _duration(seconds: float) -> str:
-    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{seconds * scale:.3g} {unit}"
-
-
-def _size(count: int) -> str:
-    return f"2^{count.bit_length() - 1}" if count > 64 and count.bit_count() == 1 else str(count)
-
-
-def _cells(row: Row) -> dict[str, str]:
-    cells = {key: str(row[key]) for key in ("activation", "dtype", "size", "direction", "layout")}
-    cells["size"] = _size(row["size"])
-    for name, each in row["seconds"].items():
-        cells[name] = f"{_duration(each['median'])} ±{50 * each['spread']:.0f}%"
-        if name in row["speedup"]:
-            cells[name] += (
-                " DIFFERS" if name in row["disagree"] else f" {row['speedup'][name]:.2f}x"
-            )
-    if "multiple" in row:
-        cells["multiple of the peer's time"] = f"{row['multiple']:.2f}"
-    if len(row["speedup"]) > 1:
-        cells["fastest peer"] = str(row["fastest_peer"])
-    for key in ("saved_bytes", "peak_bytes", "peak_inputs"):
-        if key in row:
-            cells[key.replace("_", " ")] = ", ".join(f"{k} {v}" for k, v in row[key].items())
-    return cells
-
-
-def format_rows(rows: Sequence[Row]) -> str:
-    cells = list(map(_cells, rows))
-    header = list(dict.fromkeys(name for row in cells for name in row))
-    if all(row["layout"] == "contiguous" for row in rows):
-        header.remove("layout")
-    lines = [reports.table(header, [[row.get(name, "") for name in header] for row in cells]), ""]
-    groups: dict[str, list[float]] = {}
-    for row, shown in zip(rows, cells, strict=True):
-        if row["fastest_peer"]:
-            title = " ".join(shown[key] for key in header[1 : header.index("nonlin")])
-            groups.setdefault(title, []).append(row["speedup"][row["fastest_peer"]])
-    lines += [
-        f"{title}: geometric mean {statistics.geometric_mean(ratios):.2f}x against the fastest "
-        f"peer, lowest {min(ratios):.2f}x"
-        for title, ratios in groups.items()
-        if len(ratios) > 1
-    ]
-    lines.append("Times are medians, ± half the interquartile range. Above 1x, nonlin is faster.")
-    return "\n".join(lines)

@@ -13,10 +13,12 @@ from nonlin.catalog import Variant
 from nonlin.dtypes import DType
 from nonlin.extras import require
 from nonlin.frontends.direct.ndarrays import TO_NUMPY
+from nonlin.printing import short_bytes, short_count
 
 LAYOUTS = ("contiguous", "rows", "channels-last", "step-2", "mixed")
 _ROW = 256
 _WIDTH = 1024
+_LEAST_ARRAYS = 3  # an input, an incoming gradient and a destination
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,14 @@ class Workload:
             raise ValueError(
                 f"the layout {self.layout} takes a size that is a multiple of {_WIDTH}, and not glu"
             )
+        needed = _LEAST_ARRAYS * self.size * self.dtype.size
+        try:
+            np.empty(needed, np.uint8)  # which touches none of it
+        except (MemoryError, ValueError):
+            raise ValueError(
+                f"{short_count(self.size)} elements of {self.dtype} need over "
+                f"{short_bytes(needed)}, which cannot be allocated here; choose a smaller --size"
+            ) from None
 
     @cached_property
     def inputs(self) -> list[np.ndarray]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -11,6 +12,7 @@ from typing import NoReturn
 import nonlin
 from nonlin.backends.protocol import KernelError
 from nonlin.extras import MissingExtraError
+from nonlin.suggestions import suggest
 from nonlin.tools.cli import audit_command, bench_command, info_command, source_command
 
 _COMMANDS = {
@@ -27,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
         options = [each.option_strings[-1] for each in self._actions if each.option_strings]
         for word in words:
             if word.startswith("--") and word.partition("=")[0] not in options:
-                self.error(f"unrecognized option {word}; choose from {', '.join(options)}")
+                self.error(f"unrecognized option {word}; {suggest(word, options)}")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
@@ -44,17 +46,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     command = commands.choices.get(words[0] if words else "", parser)
     command.check_options(words if command is not parser else words[:1])
-    args = parser.parse_args(words)
+    if words and command is parser and not words[0].startswith("-"):
+        parser.error(f"unknown command {words[0]!r}; {suggest(words[0], _COMMANDS)}")
+    chosen = _COMMANDS.get(words[0]) if len(words) == 1 else None
+    quick_look = getattr(chosen, "QUICK_LOOK", "").split()
+    args = parser.parse_args(words + quick_look)
     if args.command is None:
         parser.error(f"give a command: {', '.join(_COMMANDS)}")
     try:
         status: int = _COMMANDS[args.command].run(args)
+        if chosen and quick_look:
+            print(f"\n{chosen.MORE}")
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as head, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ValueError, KernelError, MissingExtraError, OSError, MemoryError) as error:
         command.error(str(error))
+    except RuntimeError as error:  # PyTorch's and XLA's allocators have no class of their own
+        if not re.search("allocat|out of memory|size calculation overflowed", str(error), re.I):
+            raise
+        command.error(f"that needs too much memory: {str(error).splitlines()[0]}")
     except KeyboardInterrupt:
         return 130
     return status

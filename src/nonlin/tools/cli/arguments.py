@@ -11,6 +11,7 @@ from typing import TypeVar
 from nonlin.dtypes import FLOAT64, FLOATS, DType, parse_dtype
 from nonlin.extras import require
 from nonlin.tools.own import find
+from nonlin.tools.reports import Outcome
 
 T = TypeVar("T")
 
@@ -39,6 +40,8 @@ def count(text: str) -> int:
         raise ValueError(f"{text!r} is not a positive count such as 4096, 2^20 or 1e6")
     base, power = int(match[1]), int(match[3] or 1)
     result: int = base * 10**power if match[2] == "e" else base**power
+    if result >= 1 << 63:
+        raise ValueError(f"{text} is more than any machine can count to, or allocate")
     return result
 
 
@@ -73,6 +76,14 @@ def add_selection(
         help=f"draw {plotted} (default: {default})",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def run_report(report: Callable[..., Outcome], args: argparse.Namespace) -> int:
+    """Print a table as it grows, or JSON at the end, and give the exit status."""
+    outcome = report(args, is_live=not args.json)
+    if args.json:
+        print(outcome)
+    return int(not outcome.passed)
 
 
 def chosen_dtypes(args: argparse.Namespace, default: Sequence[DType]) -> list[DType]:

@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 import argparse
+import re
 from dataclasses import asdict
 
 from tqdm import tqdm
 
-from nonlin import reports
 from nonlin.catalog import TRIALS, VARIANTS, Variant
 from nonlin.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from nonlin.extras import require
+from nonlin.printing import Columns, short_count
+from nonlin.tools import reports
 from nonlin.tools.audit.error_plot import plot
 from nonlin.tools.audit.inputs import Inputs, inputs_for, sampled
 from nonlin.tools.audit.measure import Finding, measure
 from nonlin.tools.audit.own_check import check_of
 from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.cli import arguments
+
+# What the command means when it is given nothing, and what it then adds.
+QUICK_LOOK = "--dtype float32 bfloat16 --samples 2^17"
+MORE = """That was a quick look. For more, see nonlin audit --help, or try:
+  nonlin audit --dtype float16 bfloat16 float32 float64    every dtype, and more inputs
+  nonlin audit gelu --dtype float32 --exhaustive           all 2^32 inputs"""
+_WIDTHS = {
+    "dtype": 8,
+    "direction": 0,
+    "inputs": 13,
+    "max ULP": 9,
+    "bound": 6,
+    "at x": 15,
+    "NaN, inf": 0,
+    "position": 9,
+    "bits vs CPU": 0,
+    "verdict": 0,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +50,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def report(args: argparse.Namespace) -> reports.Outcome:
+def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcome:
     named = [*args.activations, *args.activation] or list(VARIANTS.values())
     variants = named + [t for t in TRIALS if t.activation in {each.activation for each in named}]
     dtypes = arguments.chosen_dtypes(args, list(FLOATS.values()))
     require("scipy", extra="audit")
     if args.plot:
-        plot(named, dtypes[0] if args.dtype else FLOAT32, args.device, args.plot)
+        require("matplotlib", extra="plot")
+    if args.library == "torch":
+        require("torch", extra="torch")
     subject = Subject(args.library, args.device)
     checks = [
         (check_of(variant, dtype, direction == "backward"), _inputs(args, variant, dtype))
@@ -44,30 +66,38 @@ def report(args: argparse.Namespace) -> reports.Outcome:
         for dtype in dtypes
         for direction in args.direction
     ]
-    findings = []
+    facts = reports.machine(args.device, ["scipy", "mpmath", "torch"])
+    said = reports.Transcript(reports.describe(facts), is_live=is_live)
+    widths = {"activation": max(len(each.name) for each in variants), **_WIDTHS}
+    widths["at x"] += 9 * (FLOAT64 in dtypes)
+    if args.device == "cpu":
+        del widths["bits vs CPU"]
+    table, findings = Columns(said.say, widths), []
     total = sum(inputs.blocks for _, inputs in checks)
     with tqdm(total=total, unit="block", leave=False, disable=None) as bar:
         for check, inputs in checks:
-            bar.set_description(f"{check.variant.name} {check.dtype}")
             findings.append(measure(check, subject, inputs, bar.update))
+            table.add(_cells(findings[-1]))
 
-    facts = reports.machine(args.device, ["scipy", "mpmath", "torch"])
-    rows = list(map(asdict, findings))
-    passed = sum(finding.passed for finding in findings)
     notes = [
         f"{each.activation}, {each.dtype}, {each.direction}: {note}"
         for each in findings
         for note in each.notes
     ]
-    verdict = f"{args.library}: {passed} of {len(findings)} within the bounds"
-    parts = [reports.describe(facts), _table(findings), "\n".join(notes), verdict]
-    content = {"library": args.library, "machine": facts, "rows": rows}
-    text = reports.to_json("audit", content) if args.json else "\n\n".join(filter(None, parts))
-    return reports.Outcome(text, rows, passed == len(findings))
+    if notes:
+        said.say("\n".join(["", *notes]))
+    passed = sum(finding.passed for finding in findings)
+    said.say(f"\n{args.library}: {passed} of {len(findings)} within the bounds")
+    if args.plot:
+        plot(named, dtypes[0] if args.dtype else FLOAT32, args.device, args.plot)
+    content = {"library": args.library, "machine": facts, "rows": list(map(asdict, findings))}
+    return reports.outcome(
+        "audit", content, said, as_json=args.json, passed=passed == len(findings)
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    return reports.show(report(args))
+    return arguments.run_report(report, args)
 
 
 def _inputs(args: argparse.Namespace, variant: Variant, dtype: DType) -> Inputs:
@@ -78,26 +108,18 @@ def _inputs(args: argparse.Namespace, variant: Variant, dtype: DType) -> Inputs:
     return sampled(dtype, args.samples or (512 if dtype is FLOAT64 else 2048))
 
 
-def _table(findings: list[Finding]) -> str:
-    header = ["activation", "dtype", "direction", "inputs", "max ULP", "bound", "at x"]
-    header += ["NaN, inf", "position", "bits vs CPU", ""]
-    rows = [
-        [
-            each.activation,
-            each.dtype,
-            each.direction,
-            each.inputs,
-            f"{each.max_ulp:.4g}",
-            f"{each.bound:.4g}",
-            f"{each.worst_input:.17g}" if each.dtype == "float64" else f"{each.worst_input:.9g}",
-            f"wrong at {each.wrong_special_values}" if each.wrong_special_values else "right",
-            "matters" if each.depends_on_position else "no effect",
-            f"{each.differences_from_cpu} differ",
-            "ok" if each.passed else "FAILED",
-        ]
-        for each in findings
-    ]
-    if findings[0].differences_from_cpu is None:
-        for row in (header, *rows):
-            del row[-2]
-    return reports.table(header, rows)
+def _cells(found: Finding) -> dict[str, str]:
+    wrong = found.wrong_special_values
+    return {
+        "activation": found.activation,
+        "dtype": found.dtype,
+        "direction": found.direction,
+        "inputs": re.sub(r"^\d+", lambda number: short_count(int(number[0])), found.inputs),
+        "max ULP": f"{found.max_ulp:.4g}",
+        "bound": f"{found.bound:.4g}",
+        "at x": f"{found.worst_input:.{17 if found.dtype == 'float64' else 9}g}",
+        "NaN, inf": f"wrong at {wrong}" if wrong else "right",
+        "position": "matters" if found.depends_on_position else "no effect",
+        "bits vs CPU": f"{found.differences_from_cpu} differ",
+        "verdict": "ok" if found.passed else "FAILED",
+    }

@@ -6,27 +6,41 @@ import argparse
 import importlib.util
 import itertools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
-from nonlin import reports
 from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.catalog import UNARY, VARIANTS
 from nonlin.dtypes import BFLOAT16, FLOAT32
 from nonlin.extras import require
+from nonlin.printing import Say
+from nonlin.tools import reports
 from nonlin.tools.bench import model_report, rows
 from nonlin.tools.bench.cases import CASES
+from nonlin.tools.bench.listing import Listing
 from nonlin.tools.bench.peers import PEERS
 from nonlin.tools.bench.speed_plot import plot
 from nonlin.tools.bench.workload import LAYOUTS, Workload
 from nonlin.tools.cli import arguments
 
+# What the command means when it is given nothing, and what it then adds.
+QUICK_LOOK = "relu hardsigmoid hardshrink sigmoid tanh silu gelu mish snake"
+MORE = """That was a quick look. For more, see nonlin bench --help, or try:
+  nonlin bench --dtype float32 bfloat16      every one-input function
+  nonlin bench gelu --peer all --size 2^24   more peers, another size
+  nonlin bench --model mobilenet_v2          a whole training step"""
 _PACKAGES = {"compile": "torch", "numpy": "scipy"}
+_EXTRAS = {"torch": "torch", "jax": "jax", "onnxruntime": "peers"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_selection(parser, ("forward", "both"), "throughput against size")
+    arguments.add_selection(
+        parser,
+        ("forward", "both"),
+        "throughput against size, or for one size the speed against each peer",
+    )
     parser.add_argument("--size", nargs="+", type=arguments.count, help="elements (default: 2^20)")
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=["contiguous"])
     parser.add_argument(
@@ -44,10 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return reports.show(report(args))
+    return arguments.run_report(report, args)
 
 
-def report(args: argparse.Namespace) -> reports.Outcome:
+def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcome:
     args.dtypes = arguments.chosen_dtypes(args, [FLOAT32] if args.plot else [FLOAT32, BFLOAT16])
     has_torch = importlib.util.find_spec("torch") is not None
     args.array = args.array or ("torch" if has_torch else "numpy")
@@ -58,32 +72,32 @@ def report(args: argparse.Namespace) -> reports.Outcome:
     args.peer = available if "all" in peers else peers
     if args.device != "cpu" and (args.array != "torch" or set(args.peer) - set(available)):
         raise ValueError(f"on {args.device}, choose --array torch, and --peer torch or compile")
+    if args.array == "jax" and set(args.layout) != {"contiguous"}:
+        raise ValueError("jax arrays have no other layout; choose --layout contiguous")
     if args.plot:
         require("matplotlib", extra="plot")
+    packages = [_PACKAGES.get(name, name) for name in (args.array, *args.peer)]
+    packages = ["torch", "transformers"] if args.model else packages
+    if not (args.model or args.case):
+        for name in _EXTRAS.keys() & packages:
+            require(name, extra=_EXTRAS[name])
     _use_threads(args.threads, has_torch)
 
+    facts = {**reports.machine(args.device, packages), "threads": get_num_threads()}
+    said = reports.Transcript(
+        f"{reports.describe(facts)}, {facts['threads']} threads", is_live=is_live
+    )
     content: dict[str, Any]
     if args.model:
-        content = model_report.run_model(args)
-        kind, text, packages = (
-            "model",
-            model_report.format_model(content),
-            ["torch", "transformers"],
-        )
+        kind, content = "model", model_report.run_model(args, said.say)
+        said.say(f"\n{model_report.format_model(content)}")
     else:
-        content = {"array": args.array, "rows": _measure(args)}
-        kind, text = "bench", rows.format_rows(content["rows"])
-        packages = [_PACKAGES.get(name, name) for name in (args.array, *args.peer)]
-    facts = {**reports.machine(args.device, packages), "threads": get_num_threads()}
-    text = f"{reports.describe(facts)}, {facts['threads']} threads\n\n{text}"
-    if args.plot and not args.model:
-        plot(content["rows"], args.plot)
-    found = content.get("rows", [])
-    return reports.Outcome(
-        reports.to_json(kind, {**content, "machine": facts}) if args.json else text,
-        found,
-        passed=not any(row.get("disagree") for row in found),
-    )
+        kind, content = "bench", {"array": args.array, "rows": _measure(args, said.say)}
+        if args.plot:
+            plot(content["rows"], args.plot)
+    passed = not any(row.get("disagree") for row in content["rows"])
+    content["machine"] = facts
+    return reports.outcome(kind, content, said, as_json=args.json, passed=passed)
 
 
 def _use_threads(threads: int | None, has_torch: bool) -> None:
@@ -94,29 +108,50 @@ def _use_threads(threads: int | None, has_torch: bool) -> None:
         require("torch", extra="torch").set_num_threads(get_num_threads())
 
 
-def _measure(args: argparse.Namespace) -> list[rows.Row]:
+def _measure(args: argparse.Namespace, say: Say) -> list[rows.Row]:
+    listing = Listing(say)
     if args.case:
-        cases = tqdm(args.case, leave=False, disable=None)
-        return [row for name in cases for row in CASES[name](args.rounds)]
-    usual = (
-        [VARIANTS[name] for name in ("relu", "sigmoid", "gelu")] if args.plot else UNARY.values()
-    )
-    sizes = [1 << power for power in range(12, 28)] if args.plot else [1 << 20]
-    combinations = list(
-        itertools.product(
-            args.dtypes,
-            args.direction,
-            args.layout,
-            args.size or (sizes if args.plot or args.device == "cpu" else [1 << 27]),
-            [*args.activations, *args.activation] or usual,
+        say(f"Cases: {', '.join(args.case)}\n")
+        found: Iterable[rows.Row] = (row for name in args.case for row in CASES[name](args.rounds))
+        total = None
+    else:
+        works = _workloads(args)
+        listing.begin(_columns(args), max(len(each.variant.name) for each in works), args.peer)
+        total = len(works)
+        # A workload holds its arrays, so each is let go of when its row is done.
+        found = (
+            rows.measure(works.pop(0), args.array, args.peer, args.rounds) for _ in range(total)
         )
-    )
+    for row in tqdm(found, total=total, unit="row", leave=False, disable=None):
+        listing.add(row)
+    listing.finish()
+    return listing.rows
+
+
+def _workloads(args: argparse.Namespace) -> list[Workload]:
+    swept = [1 << power for power in range(12, 28)]
+    sizes = args.size or (swept if args.plot else [1 << (20 if args.device == "cpu" else 27)])
+    few = [VARIANTS[name] for name in ("relu", "sigmoid", "gelu")]
+    usual = few if args.plot and len(sizes) > 1 else UNARY.values()
+    variants = [*args.activations, *args.activation] or usual
     return [
-        rows.measure(
-            Workload(variant, dtype, size, direction == "both", layout, args.device),
-            args.array,
-            args.peer,
-            args.rounds,
+        Workload(variant, dtype, size, direction == "both", layout, args.device)
+        for dtype, direction, layout, size, variant in itertools.product(
+            args.dtypes, args.direction, args.layout, sizes, variants
         )
-        for dtype, direction, layout, size, variant in tqdm(combinations, leave=False, disable=None)
     ]
+
+
+def _columns(args: argparse.Namespace) -> list[str]:
+    has_layouts = set(args.layout) != {"contiguous"}
+    is_wanted = {
+        **dict.fromkeys(("activation", "dtype", "size", "direction"), True),
+        "layout": has_layouts,
+        **dict.fromkeys(("nonlin", *args.peer), True),
+        "fastest peer": len(args.peer) > 1,
+        "copy": True,
+        "nonlin out=": "forward" in args.direction and args.array != "jax",
+        "nonlin contiguous": has_layouts,
+        "saved for backward": "both" in args.direction and args.array == "torch",
+    }
+    return list(filter(is_wanted.get, is_wanted))

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import nonlin
-from nonlin import reports
 from nonlin.backends.native.target import host
 from nonlin.frontends.direct import call_slot
 from nonlin.frontends.leanings import Leanings
+from nonlin.printing import table
+from nonlin.tools import reports
 
 Route = tuple[str, str]  # a device, and its path
 _REPLAYED = "replayed as PyTorch operations"
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"The processor lacks {lacking}, done in software instead: the same bits, but slow.")
     print(f"Threads for NumPy, JAX and MLX arrays: {nonlin.get_num_threads()}\n")
     rows = [row for library in _LIBRARIES for row in _rows(*library)]
-    print(reports.table(("library", "device", "path"), rows))
+    print(table(("library", "device", "path"), rows))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""What the audit and the benchmark share in their output: the machine, tables and JSON."""
+"""What the audit and the benchmark share in their output: the transcript, the machine and JSON."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from nonlin.backends.native.target import host
 
@@ -30,10 +32,27 @@ class Outcome:
         return self._text
 
 
-def show(outcome: Outcome) -> int:
-    """Print it, and give the exit status."""
-    print(outcome)
-    return int(not outcome.passed)
+class Transcript:
+    """All that a command says. The heading waits for the first line, so a refusal comes alone."""
+
+    def __init__(self, heading: str, *, is_live: bool) -> None:
+        self._heading, self._is_live = heading, is_live
+        self._lines: list[str] = []
+
+    def say(self, text: str) -> None:
+        self._lines.append(text if self._lines else f"{self._heading}\n\n{text}")
+        if self._is_live:
+            tqdm.write(self._lines[-1], sys.stdout)  # above any progress bar
+            sys.stdout.flush()
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines)
+
+
+def outcome(
+    kind: str, content: dict[str, Any], said: Transcript, *, as_json: bool, passed: bool
+) -> Outcome:
+    return Outcome(_to_json(kind, content) if as_json else str(said), content["rows"], passed)
 
 
 def machine(device: str, packages: Sequence[str]) -> dict[str, Any]:
@@ -60,14 +79,7 @@ def describe(facts: dict[str, Any]) -> str:
     return f"{facts['processor']}, {facts['system']}, device {facts['device']}\n{versions}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def to_json(kind: str, content: dict[str, Any]) -> str:
+def _to_json(kind: str, content: dict[str, Any]) -> str:
     """Strict JSON: infinities and NaN are the strings "inf", "-inf" and "nan"."""
 
     def strict(value: Any) -> Any:
