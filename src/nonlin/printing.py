@@ -8,7 +8,7 @@ Say = Callable[[str], object]
 
 
 class Columns:
-    """A table that is laid out before any row is known. A longer cell pushes the next ones aside."""
+    """A table, laid out before any row is known. A longer cell pushes the next ones aside."""
 
     def __init__(self, say: Say, widths: Mapping[str, int]) -> None:
         self._say = say

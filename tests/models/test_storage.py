@@ -28,7 +28,7 @@ from torch.nn import functional as F
 import nonlin
 
 # Written by release 0.1. Never replace it: pickles that users have stored look like it.
-STORED = Path(__file__).parents[1] / "released/patched.pt"
+STORED = Path(__file__).parents[1] / "released/0.1/patched.pt"
 
 
 def through_torch_save(model):
@@ -69,7 +69,7 @@ def test_a_pickle_names_one_thing_of_ours_and_none_once_unpatched():
         return {name for name in found if name.startswith("nonlin")}
 
     model = patched_copy(nn.Sequential(GatedMLP(F.silu), nn.GELU()), recompute=True)
-    assert names(model) == {"nonlin.models.revive"}
+    assert names(model) == {"nonlin.models.blank"}
     nonlin.unpatch(model)
     assert b"nonlin" not in pickle.dumps(model)
 

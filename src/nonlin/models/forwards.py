@@ -102,7 +102,7 @@ class Forward:
         """So that every copy of the module, even a shallow one, gets a forward of its own."""
         state = self.module.__getstate__()
         state = self._without_us(state) if isinstance(state, dict) else state
-        return revive, (type(self.module), self.captures, (), False, self.watches), state
+        return blank, (type(self.module), self.captures, self.watches), state
 
     def replicate(self) -> nn.Module:
         replica: nn.Module = getattr(type(self.module), private.REPLICATE)(self.module)
@@ -169,17 +169,9 @@ def detach(module: nn.Module) -> None:
     held.update({k: v.original for k, v in held.items() if isinstance(v, SwappedFunction)})
 
 
-def revive(
-    kind: type[nn.Module],
-    captures: bool = False,
-    gates: Any = (),
-    recomputes: bool = False,
-    watches: str | None = None,
-) -> nn.Module:
-    """An empty patched module, for pickle to fill. Release 0.1 gave all but the last argument."""
-    module: nn.Module = object.__new__(kind)
-    attach(module, captures, "chains" if recomputes else "products" if gates else watches)
-    return module
+def blank(kind: type[nn.Module], captures: bool, watches: str | None) -> nn.Module:
+    """An empty patched module, for pickle to fill."""
+    return attach(object.__new__(kind), captures, watches).module
 
 
 class SwappedFunction:

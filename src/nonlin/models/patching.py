@@ -90,6 +90,15 @@ def unpatch(model: nn.Module) -> None:
         forwards.detach(module)
 
 
+def has_stock_activation(module: nn.Module) -> bool:
+    """Whether it is unpatched, and is or holds an activation that `patch` would take."""
+    held = _activation_functions(module).items()
+    stock = {f for name, f in held if not isinstance(vars(module)[name], forwards.SwappedFunction)}
+    is_one = _may_be_activation(module) and not _why_left(module)
+    is_free = "forward" not in vars(module) and not _why_unwrappable(module)
+    return is_free and bool(is_one or stock - _KEEP_OUTPUT)
+
+
 def _is_torchs(kind: type) -> bool:
     return str(kind.__module__).startswith("torch.")
 
