@@ -4,8 +4,13 @@ BIN := .venv/bin
 .PHONY: demo test stress gpu-check
 
 demo: .venv/demo-installed
-	$(BIN)/python examples/train_digits.py
-	$(BIN)/nonlin bench hardsigmoid hardshrink sigmoid --dtype float32 bfloat16 --size 2^20
+	@printf '\n== Your own PyTorch code, with one decorator\n\n'
+	@$(BIN)/python examples/one_decorator.py
+	@printf '\n== A model that you have, with patch, beside checkpointing\n\n'
+	$(BIN)/nonlin bench --model mobilenet_v2 --batch 8 --steps 3
+	@printf '\n== The built-ins: in a small network, and then alone\n\n'
+	@$(BIN)/python examples/train_digits.py
+	$(BIN)/nonlin bench
 
 test: .venv/dev-installed
 	$(BIN)/ruff check .

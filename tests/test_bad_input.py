@@ -125,7 +125,10 @@ def test_bad_shapes(wrap):
     refused(ValueError, "incoming gradient has shape", lambda: nonlin.relu.backward(x, x[0]))
 
 
-@pytest.mark.parametrize("value", ["1", None, {}, [1, "a"], np.ones(2, np.longdouble)])
+WIDER = [np.ones(2, np.longdouble)] * (np.dtype(np.longdouble).itemsize > 8)  # not on every system
+
+
+@pytest.mark.parametrize("value", ["1", None, {}, [1, "a"], *WIDER])
 def test_not_real_numbers(value):
     refused(TypeError, "expected real numbers", lambda: nonlin.relu(value))
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import nonlin
 from nonlin.tools import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -25,6 +26,8 @@ def test_python_blocks_run(page, monkeypatch):
     monkeypatch.setattr("nonlin.backends.threads.cell.value", 0)
     scope = {"__name__": "manual"}
     for block in blocks(page, "python"):
+        if "import mlx" in block and sys.platform == "win32":
+            continue  # it has no release there
         exec(compile(block, page.name, "exec"), scope)
 
 
@@ -49,8 +52,11 @@ def test_commands_are_accepted(page, monkeypatch):
 
 @every_page
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_every_activation_and_operation_is_listed():
@@ -58,6 +64,17 @@ def test_every_activation_and_operation_is_listed():
     assert [name for name in nonlin.activations if f"| `{name}(" not in listed] == []
     listed = (ROOT / "docs/your-own.md").read_text()
     assert [name for name in nonlin.ops.__all__ if f"`{name}" not in listed] == []
+
+
+def test_the_readme_opens_with_the_code_that_the_demo_times():
+    example = runpy.run_path(str(ROOT / "examples/one_decorator.py"))
+    shown = f"@nonlin.activation\n{inspect.getsource(example['snake'])}"
+    assert shown in blocks(ROOT / "README.md", "python")[0]
+
+
+def test_the_changelog_begins_with_this_version():
+    newest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)
+    assert newest[1] == nonlin.__version__
 
 
 def test_the_readme_shows_the_real_hardshrink():

@@ -10,11 +10,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from support.models import GatedMLP, assert_matches, batch, kernel_inputs, mlp, patched_copy, step
+from support.tools import posix_only
 from torch import nn
 
 import nonlin
 
 
+@posix_only
 def test_ddp_and_fsdp2(tmp_path):
     env = {
         **os.environ,

@@ -1,7 +1,7 @@
 """A private name that PyTorch drops costs speed or a feature, and never a result."""
 
 import pytest
-from support.tools import run_python
+from support.tools import posix_only, run_python
 
 # Each name is hidden from nonlin alone, since PyTorch itself needs most of them. One process forks
 # a child for each, which saves importing PyTorch anew.
@@ -71,6 +71,7 @@ CODE = """
 """
 
 
+@posix_only
 @pytest.mark.parametrize("part", range(3))
 def test_each_name_may_be_missing(part):
     run_python(CODE.replace("PART", str(part)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.arrays import assert_same_bits, every_variant
 from support.citizens import every_kind
-from support.tools import run_python
+from support.tools import posix_only, run_python
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -104,6 +104,7 @@ def test_a_pytorch_without_a_parallel_for(monkeypatch):
     assert_same_bits(nonlin.gelu(x), expected)
 
 
+@posix_only
 def test_sharded_dtensors(tmp_path):
     run_python(
         f"""

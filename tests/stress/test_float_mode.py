@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, every_unary, sample
+from support.tools import posix_only
 
 import nonlin
 
@@ -48,6 +49,7 @@ def test_what_is_cached_while_flushing_is_not_poisoned():
     assert (tail.quantized(codes, 0.5, 255, out_scale=1e-42, out_zero_point=0) == expected).all()
 
 
+@posix_only
 def test_the_rounding_mode_is_ignored_and_kept():
     libm, x = ctypes.CDLL(ctypes.util.find_library("m")), sample(1000)
     toward_zero = 0xC00 if platform.machine() == "x86_64" else 0xC00000

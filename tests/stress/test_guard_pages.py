@@ -4,14 +4,12 @@ import ctypes
 import math
 import mmap
 import random
-import sys
 
 import numpy as np
-import pytest
 import torch
 from support.arrays import DTYPES, all_values, assert_same_bits, numpy_dtype, sample
 from support.layouts import FILL, Layout
-from support.tools import IS_STRESS
+from support.tools import IS_STRESS, posix_only
 
 import nonlin
 from nonlin.backends.cpu.tables import tabulate
@@ -26,7 +24,7 @@ from nonlin.frontends.torch.plans import run
 CASES = 1_000_000 if IS_STRESS else 3_000  # in all: each test takes its share
 ROOM = 1 << 25
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses mprotect")
+pytestmark = posix_only
 POOLS = {dtype: sample(1 << 17, dtype, specials=True) for dtype in DTYPES}
 POOLS["uint8"] = np.random.default_rng(0).integers(0, 256, 1 << 17, np.uint8)
 POOLS["bool"] = POOLS["uint8"] < 128

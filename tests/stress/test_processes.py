@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.tools import IS_STRESS, run_python
+from support.tools import IS_STRESS, posix_only, run_python
 
 from nonlin.backends.threads import container_limits
 
@@ -37,6 +37,7 @@ def test_sixteen_threads_race_on_a_first_call(array, attempt):
     """)
 
 
+@posix_only
 def test_fork_while_other_threads_compile_and_run():
     run_python(f"""{START}
         nonlin.tanh(x)
@@ -51,6 +52,7 @@ def test_fork_while_other_threads_compile_and_run():
     """)
 
 
+@posix_only
 def test_dataloader_workers_and_multiprocessing():
     run_python(f"""{START}
         import multiprocessing, torch
@@ -70,6 +72,7 @@ def test_dataloader_workers_and_multiprocessing():
     """)
 
 
+@posix_only
 def test_ctrl_c_during_a_long_call():
     run_python(f"""{START}
         import signal
@@ -195,6 +198,7 @@ def test_an_exit_handler_may_compile(early):
     assert printed == "[0.865] [0.841]\n"
 
 
+@posix_only
 def test_ctrl_c_inside_llvmlites_lock_holds_up_no_other_thread():
     run_python(
         f"""{START}

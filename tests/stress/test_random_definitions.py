@@ -11,7 +11,7 @@ import torch
 from support.arrays import assert_same_bits, sample
 from support.emulation import Emulator, on_cpu
 from support.emulation.programs import DTYPES, programs_of
-from support.tools import IS_STRESS
+from support.tools import IS_STRESS, posix_only
 
 import nonlin
 from nonlin import ops
@@ -148,6 +148,7 @@ def test_the_steps_cover_every_operation():
 
 
 @pytest.mark.parametrize("batch", BATCHES)
+@posix_only
 def test_every_back_end_gives_the_same_bits(batch):
     cases = {}
     for seed in range(batch * BATCH, (batch + 1) * BATCH):

@@ -10,6 +10,7 @@ import textwrap
 import pytest
 
 IS_STRESS = bool(os.environ.get("NONLIN_STRESS"))
+posix_only = pytest.mark.skipif(os.name != "posix", reason="uses fork, signals or the C library")
 
 
 def missing(name):

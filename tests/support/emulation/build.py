@@ -1,12 +1,13 @@
 """Metal source, unchanged, compiled for the host behind a shim."""
 
 import ctypes
+import os
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
-from support.tools import need_program
+from support.tools import missing, need_program
 
 HERE = Path(__file__).parent
 _ENTRY = re.compile(r"^(?:kernel|\[\[kernel\]\]) void .*?(\w+)\(\n", re.M)
@@ -32,6 +33,8 @@ class CompileError(Exception):
 
 def compile_library(text, *flags):
     """C++ as a loaded library. Its functions keep the GIL, so its globals need no lock."""
+    if os.name != "posix":
+        missing("a POSIX toolchain")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "host.so"
         command = [need_program("clang++"), "-shared", "-fPIC", *flags, "-o", path, "-xc++", "-"]
