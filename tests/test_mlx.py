@@ -110,6 +110,13 @@ def test_compile(activation):
     assert_same(mx.grad(summed(mx.compile(activation)))(to_mlx(x)), slope)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_compile_rounds_a_learned_threshold_to_the_dtype(dtype):
+    x, cut = np.array([0.3, -0.3, 0.31], numpy_dtype(dtype)), np.float32([0.3])
+    found = mx.compile(lambda x, cut: nonlin.hardshrink(x, cut))(to_mlx(x), to_mlx(cut))
+    assert_same(found, np.array([0, 0, 0.31], x.dtype))
+
+
 def test_jvp_in_each_input():
     gate, up, tangent = (sample(30, seed=seed) for seed in range(3))
     right = nonlin.swiglu.backward(tangent, gate, up)

@@ -50,9 +50,7 @@ def pytorch_functions():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("function", "count"), list(pytorch_functions()))
 def test_every_pytorch_function(function, count):
-    if function.__name__ == "prelu":
-        assert_as_in_pytorch(lambda x, y: function(x, torch.tensor([0.25], dtype=torch.float64)))
-    elif function.__name__ == "nan_to_num":
+    if function.__name__ == "nan_to_num":
         assert_as_in_pytorch(lambda x, y: function(x / y, 1.0, 2.0, -2.0))
     elif function.__name__ == "heaviside":  # PyTorch's has no derivative
         x, y = map(torch.tensor, grid())

@@ -5,9 +5,8 @@ Leaves
     parameter       scalar `attr` of the call, in float64
     uniform         kernel argument `attr`: an expression of parameters, worked out on the host
     real, truth, integer    constants
-Reals       add sub mul div neg abs sqrt fma floor rint select
+Reals       add sub mul div neg abs sqrt fma floor rint select, round (to the dtype `attr`)
 Booleans    lt le eq (false at NaN), and or not
-            round (to the dtype `attr`)
 Bits        to_bits from_bits (reinterpretation), shl shr (logical), iadd isub iand ior
 Before lowering only
     call            the Composite `attr`, applied to the arguments

@@ -78,7 +78,7 @@ class Target(NamedTuple):
         llvm.initialize_native_asmparser()
         return llvm.Target.from_triple(self.triple).create_target_machine(
             # LLVM aborts the process if a kernel has an instruction that a named Arm model left
-            # out, as Snapdragon X's does. The generic one schedules within 1% of a server's own.
+            # out, as Snapdragon X's does. The generic one's loops are about as quick.
             cpu=self.cpu if self.is_x86 else "generic",
             features=",".join(features),
             opt=2 if optimizes else 0,

@@ -98,7 +98,7 @@ def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
         "floor": mx.floor,
         "rint": mx.round,
         "fma": _fma_in_float64 if can_widen else partial(_fma_by_halves, program.compute),
-        "round": lambda x: x.astype(TO_MLX[program.dtype.stored]).astype(real),
+        "round": lambda x, dtype: x.astype(TO_MLX[dtype]).astype(real),
         "to_bits": lambda x: x.view(bits),
         "from_bits": lambda x: x.view(real),
     }
