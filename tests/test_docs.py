@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import nonlin
+from nonlin.definitions.registry import RECORDS
 from nonlin.tools import cli
 
 ROOT = Path(__file__).parents[1]
@@ -66,6 +67,17 @@ def test_every_activation_and_operation_is_listed():
     assert [name for name in nonlin.ops.__all__ if f"`{name}" not in listed] == []
 
 
+def test_the_table_of_bounds_is_what_the_audit_enforces():
+    section = (ROOT / "docs/accuracy.md").read_text().partition("## Results")[0]
+    rows = re.findall(r"^\| ([a-z].*) \| ([\d.]+) \| (\w+) \|$", section, re.M)
+    shown = {name: (value, slope) for names, value, slope in rows for name in names.split(", ")}
+    assert shown == {
+        name: (str(each.bound), str(each.slope_bound or "absolute"))
+        for name, each in RECORDS.items()
+        if not each.factor
+    }
+
+
 def test_the_readme_opens_with_the_code_that_the_demo_times():
     example = runpy.run_path(str(ROOT / "examples/one_decorator.py"))
     shown = f"@nonlin.activation\n{inspect.getsource(example['snake'])}"
@@ -77,7 +89,7 @@ def test_the_changelog_begins_with_this_version():
     assert newest[1] == nonlin.__version__
 
 
-def test_the_readme_shows_the_real_hardshrink():
+def test_the_manual_shows_the_real_hardshrink():
     source = inspect.getsource(nonlin.hardshrink._definition.function)
     _, head, _, body = source.replace(": Value", "").replace(" -> Value", "").splitlines()
-    assert f"{head}\n{body}\n" in (ROOT / "README.md").read_text()
+    assert f"{head}\n{body}\n" in (ROOT / "docs/activations.md").read_text()

@@ -51,7 +51,9 @@ def test_a_new_environment_with_no_compiler(python, source, beside, wheel, tmp_p
     package = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
     subprocess.run([programs / "pip", "install", package, *beside], check=True)
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    example = "import nonlin\n" + "".join(each for each in blocks if "torch" not in each)
+    assert "import numpy" in example
     if "numba" in beside:
         example += "import numba\nassert numba.njit(lambda x: x + 1)(1) == 2\nnonlin.gelu(1.0)"
     for command in (
