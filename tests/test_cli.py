@@ -8,13 +8,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
+from support.tools import IS_STRESS
 
 import nonlin
 from nonlin import catalog, ops
 from nonlin.catalog import UNARY
 from nonlin.dtypes import FLOAT32
 from nonlin.printing import short_bytes, short_count, short_time
+from nonlin.tools.audit.errors import Check
 from nonlin.tools.audit.inputs import inputs_for
+from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.bench import formulas, overhead, rows, timing
 from nonlin.tools.bench.peers import PEERS
 from nonlin.tools.cli import audit_command, bench_command, main
@@ -81,6 +85,15 @@ def test_audit_catches_a_planted_fault(faulty, field, value, capsys, monkeypatch
 def test_audit_of_pytorch_finds_its_lost_tail(capsys):
     words = shlex.split("audit sigmoid --library torch --dtype f32 --direction backward")
     assert run_json(capsys, *words, status=1)["rows"][0]["max_ulp"] > 1e6
+
+
+def test_the_largest_error_of_two_gradients_is_reported_whichever_has_more_room(capsys):
+    words = shlex.split("audit glu --dtype f32 --direction backward --samples 2^15")
+    (row,) = run_json(capsys, *words)["rows"]
+    check, x = Check(catalog.VARIANTS["glu"], FLOAT32, True), inputs_for(FLOAT32, 1 << 15).block(0)
+    largest = [each[np.isfinite(x)].max() for each in check.errors(x, check.run(Subject(), x))]
+    assert largest[0] > largest[1] and largest[0] / check.bounds[0] < largest[1] / check.bounds[1]
+    assert (row["max_ulp"], row["bound"]) == (pytest.approx(largest[0]), check.bounds[0])
 
 
 def test_exhaustive_inputs_are_every_pattern_once():
@@ -168,6 +181,18 @@ def test_with_no_arguments_it_takes_a_quick_look_and_offers_more(command, capsys
     assert main([name, "--json"]) == 0 and not capsys.readouterr().out
     assert asked[0].activations or asked[0].samples
     assert not (asked[-1].activations or asked[-1].dtype)  # any option means them all
+
+
+@pytest.mark.parametrize("name", ["audit", *["bench"] * IS_STRESS])
+def test_the_quick_look_runs(name, capsys):
+    assert main([name]) == 0
+    assert re.search(r"\nsnake +bfloat16 .*That was a quick look", capsys.readouterr().out, re.S)
+
+
+def test_bench_puts_the_threads_back():
+    before = nonlin.get_num_threads(), torch.get_num_threads()
+    assert main(["bench", "relu", "--threads", "1", "--dtype", "f32", *QUICK]) == 0
+    assert (nonlin.get_num_threads(), torch.get_num_threads()) == before
 
 
 def test_short_numbers():

@@ -27,7 +27,9 @@ class Columns:
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """A table whose rows are all known."""
     lines: list[str] = []
-    widths = {name: max(len(str(row[at])) for row in rows) for at, name in enumerate(header)}
+    widths = {
+        name: max(len(str(row[at])) for row in (header, *rows)) for at, name in enumerate(header)
+    }
     shown = Columns(lines.append, widths)
     for row in rows:
         shown.add(dict(zip(header, row, strict=True)))

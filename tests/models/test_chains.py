@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import nonlin
-from nonlin.frontends.torch import devices
+from nonlin.frontends.torch import devices, torch_private
 from nonlin.tools.bench.allocator import held_after
 
 SIZE = 32 * HIDDEN * 4
@@ -143,6 +143,16 @@ def test_a_16_bit_norm_with_a_large_mean(norm):
     model, x = patched_copy(stock, recompute=True), batch().bfloat16()
     assert_matches(step(model, x), step(stock, x), 2**-7)
     assert held(model, x) < held(stock, x)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
+@pytest.mark.parametrize("found", [0, 1])
+def test_a_norm_whose_statistics_cannot_be_found_is_kept(norm, found, monkeypatch):
+    real = torch_private.saved_statistics
+    monkeypatch.setattr(torch_private, "saved_statistics", lambda node: real(node)[:found])
+    stock, x = Between(norm_then(F.gelu), norm(HIDDEN)), batch()
+    stock.first.bias = None
+    assert_matches(step(patched_copy(stock, recompute=True), x), step(stock, x))
 
 
 def test_a_source_that_is_overwritten_through_numpy():

@@ -65,6 +65,12 @@ def test_pickled_models_train_as_new_ones_do(again):
     assert b"nonlin" not in pickle.dumps(stored["fused"])
 
 
+def test_a_model_that_is_filled_before_its_excluded_child():
+    child, model = unpickled("cyclic")
+    assert len(kernel_inputs(model(LARGE))) == 1 and model.heard == LARGE.shape
+    assert child is model[0] and b"__setstate__" not in pickle.dumps(model)
+
+
 def test_pickled_functions_and_a_report():
     assert unpickled("functions") == [nonlin.gelu, nonlin.glu, program.star_relu, program.binarise]
     report = unpickled("report")

@@ -27,12 +27,20 @@ llvm.Target.from_triple({triple!r}).create_target_machine(cpu="help")"""
 X86_NAMES = names(X86, "pentium-m", "bdver2", "sapphirerapids")
 
 
+# As Linux lists them. An Arm processor's features, not its name, decide what code it gets.
+ARM_FEATURES = {
+    "oryon-1": "aes bf16 crc dotprod fp-armv8 fullfp16 i8mm jsconv lse neon rand rcpc sha2 sha3",
+    "neoverse-v2": "aes bf16 crc dotprod fp-armv8 fullfp16 i8mm lse neon rcpc sha2 sve sve2",
+}
+
+
 @pytest.mark.parametrize(
-    ("triple", "name"),
-    [(X86, name) for name in X86_NAMES] + [(ARM, name) for name in names(ARM, "oryon-1")],
+    ("triple", "name", "features"),
+    [(X86, name, "") for name in X86_NAMES]
+    + [(ARM, name, "") for name in names(ARM, "oryon-1")]
+    + [(ARM, *each) for each in ARM_FEATURES.items()],
 )
-def test_the_runtime_and_kernels_compile(triple, name):
-    """With no features listed, as on a system where LLVM cannot find them out."""
+def test_the_runtime_and_kernels_compile(triple, name, features):
     run_python(f"""
         from nonlin.backends.cpu.loop import emit_loop
         from nonlin.backends.cpu.runtime import emit_runtime
@@ -41,7 +49,7 @@ def test_the_runtime_and_kernels_compile(triple, name):
         from nonlin.catalog import VARIANTS
         from nonlin.dtypes import BFLOAT16, FLOAT32
 
-        target = Target({triple!r}, {name!r}, frozenset())
+        target = Target({triple!r}, {name!r}, frozenset({features.split()}))
         texts = [emit_runtime(target, 4096)]
         for name, dtype in (("snake", FLOAT32), ("relu", BFLOAT16)):
             program = VARIANTS[name].formula.program(dtype, (dtype,), (dtype,))
@@ -71,3 +79,9 @@ def test_a_virtual_machine_may_claim_any_name(name, own_bits):
     """The name implies instructions that this processor lacks, or denies some that it has."""
     claim = f"import llvmlite.binding as llvm; llvm.get_host_cpu_name = lambda: {name!r}"
     assert run_python(f"\n        {claim}{CALLS}") == own_bits
+
+
+@pytest.mark.skipif(not host().is_x86, reason="runs x86-64 code")
+def test_a_name_is_not_trusted_where_no_features_are_listed(own_bits):
+    claim = "llvm.get_host_cpu_name, llvm.get_host_cpu_features = lambda: 'diamondrapids', dict"
+    assert run_python(f"\n        import llvmlite.binding as llvm; {claim}{CALLS}") == own_bits

@@ -10,17 +10,26 @@ from nonlin.models import forwards, patching
 
 
 def revive(kind: type[nn.Module], captures: bool, gates: Any, recomputes: bool) -> nn.Module:
-    module = forwards.blank(
-        kind, captures, "chains" if recomputes else "products" if gates else None
-    )
+    watches = "chains" if recomputes else "products" if gates else None
+    module = forwards.blank(kind, captures, watches)
+    if recomputes:
+        _keep_exclusions(module, set())
+    return module
+
+
+def _keep_exclusions(module: nn.Module, seen: set[int]) -> None:
+    """An excluded activation was stored as a stock one, which a ledger would now reach."""
 
     def fill(state: Any) -> None:
-        # An excluded activation was stored as a stock one, which a ledger would now reach.
         del vars(module)["__setstate__"]
         module.__setstate__(state)
-        for each in filter(patching.has_stock_activation, module.modules()):
-            forwards.attach(each, False, "nothing")
+        _keep_exclusions(module, seen)
 
-    if recomputes:
+    if "training" not in vars(module):  # pickle has yet to fill it: a child too, in a cycle
         vars(module)["__setstate__"] = fill
-    return module
+    elif id(module) not in seen:
+        seen.add(id(module))
+        if patching.has_stock_activation(module):
+            forwards.attach(module, False, "nothing")
+        for child in module.children():
+            _keep_exclusions(child, seen)

@@ -19,6 +19,8 @@ def _batch_norm(node: Any, x: Tensor, *running: Any, **given: Any) -> Term | Non
         return None
     wide, weight, bias = torch.promote_types(x.dtype, torch.float32), given["weight"], given["bias"]
     statistics = private.saved_statistics(node) if given["training"] else running
+    if len(statistics) < 2:  # this PyTorch saves them under other names
+        return None
     mean, scale = (each.to(wide) for each in statistics)
     # In the order of PyTorch's CPU kernel, so that a kink is crossed by the same elements.
     scale = scale if given["training"] else 1 / (scale + given["eps"]).sqrt()
@@ -32,6 +34,8 @@ def _layer_norm(node: Any, x: Tensor, last: Any, weight: Any, eps: Any, bias: An
     if node.name() not in ("NativeLayerNormBackward0", "FusedRmsNormBackward0"):
         return None
     found, axes = private.saved_statistics(node), len(last)
+    if len(found) < 1 + (node.name() == "NativeLayerNormBackward0"):
+        return None
     if len(found) == 2 == found[0].itemsize:  # they were rounded after the result was made
         variance, centre = torch.var_mean(x.float(), list(range(-axes, 0)), correction=0)
         found = [centre, (variance + eps).rsqrt()]

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import os
-import sys
-from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, NoReturn
 
-from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation
 from nonlin.suggestions import suggest
 from nonlin.tools import own
@@ -30,14 +26,7 @@ def bench(*activations: Activation | str, **options: Any) -> Outcome:
 
     The result prints as the command's table, and has `rows` and `passed`.
     """
-    args = _arguments(bench_command, "bench", activations, options)
-    with ExitStack() as restore:
-        restore.callback(set_num_threads, get_num_threads())
-        if hasattr(os, "sched_getaffinity"):
-            restore.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-        if torch := sys.modules.get("torch"):
-            restore.callback(torch.set_num_threads, torch.get_num_threads())
-        return bench_command.report(args)
+    return bench_command.report(_arguments(bench_command, "bench", activations, options))
 
 
 class _Raising(argparse.ArgumentParser):
@@ -60,8 +49,6 @@ def _arguments(
         if value is not None and value is not False:
             words.append(known[key].option_strings[-1])
             words += [] if value is True else map(_word, _several(value))
-    if not (words or activations or named):
-        return parser.parse_args(command.QUICK_LOOK.split())
     args = parser.parse_args(words)
     args.activations = [
         own.find(each) if isinstance(each, str) else own.variant_of(each)

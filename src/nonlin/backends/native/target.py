@@ -103,4 +103,5 @@ def _detect() -> Target:
         features = {}
     enabled = frozenset(name for name, present in features.items() if present)
     absent = frozenset(features) - enabled
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), enabled, absent)
+    name = llvm.get_host_cpu_name() if features else "generic"  # which implies none
+    return Target(llvm.get_process_triple(), name, enabled, absent)

@@ -39,16 +39,15 @@ def measure(
     bounds = check.bounds
     on_cpu = Subject(subject.library)
 
-    def worst_of(x: np.ndarray) -> tuple[float, float, float, float, int]:
-        """(share of the bound, error, bound, input, differences from the CPU)."""
+    def worst_of(x: np.ndarray) -> tuple[bool, float, float, float, int]:
+        """(whether it breaks its bound, error, bound, input, differences from the CPU)."""
         results = check.run(subject, x)
         candidates = []
         for errors, bound in zip(check.errors(x, results), bounds, strict=True):
             errors[~np.isfinite(x)] = 0  # these are judged as special values
             at = errors.argmax()
-            candidates.append(
-                (errors[at] / (bound or 1e-9), float(errors[at]), bound, float(x[at]))
-            )
+            error = round(float(errors[at]), 6)
+            candidates.append((error > bound, error, bound, float(x[at])))
         if subject == on_cpu:
             return *max(candidates), 0
         return *max(candidates), _device_differences(check, subject, x, results)
@@ -72,13 +71,13 @@ def measure(
             progress(len(batch))
     wrong_limits = _wrong_limits(check, subject)
     moves = _depends_on_position(check, subject, specials)
-    is_within = round(worst[1], 6) <= worst[2] and not (moves or differences)
+    is_within = not (worst[0] or moves or differences)
     return Finding(
         activation=check.variant.name,
         dtype=check.dtype.name,
         direction="backward" if check.backward else "forward",
         inputs=inputs.description,
-        max_ulp=round(worst[1], 6),
+        max_ulp=worst[1],
         bound=worst[2],
         worst_input=worst[3],
         wrong_special_values=wrong_limits,

@@ -35,9 +35,9 @@ class Listing:
         table.add(cells)
         self.rows.append(row)
 
-    def finish(self) -> None:
+    def finish(self, *, has_means: bool) -> None:
         groups: dict[str, list[float]] = {}
-        for row in self.rows:
+        for row in self.rows if has_means else ():
             if row["fastest_peer"]:
                 title = " ".join(map(_cells(row).__getitem__, _SETTING)).removesuffix(" contiguous")
                 groups.setdefault(title, []).append(row["speedup"][row["fastest_peer"]])

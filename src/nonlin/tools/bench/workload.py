@@ -31,10 +31,12 @@ class Workload:
     device: str = "cpu"
 
     def __post_init__(self) -> None:
-        if self.layout != "contiguous" and (self.size % _WIDTH or self.variant.is_halved):
+        if self.layout != "contiguous" and self.size % _WIDTH:
             raise ValueError(
-                f"the layout {self.layout} takes a size that is a multiple of {_WIDTH}, and not glu"
+                f"the layout {self.layout} takes a size that is a multiple of {_WIDTH}"
             )
+        if self.layout != "contiguous" and self.variant.is_halved:
+            raise ValueError(f"{self.variant.name} is timed only with --layout contiguous")
         needed = _LEAST_ARRAYS * self.size * self.dtype.size
         try:
             np.empty(needed, np.uint8)  # which touches none of it

@@ -6,7 +6,8 @@ import argparse
 import importlib.util
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -81,8 +82,11 @@ def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcom
     if not (args.model or args.case):
         for name in _EXTRAS.keys() & packages:
             require(name, extra=_EXTRAS[name])
-    _use_threads(args.threads, has_torch)
+    with _threads(args.threads, has_torch):
+        return _report(args, packages, is_live=is_live)
 
+
+def _report(args: argparse.Namespace, packages: list[str], *, is_live: bool) -> reports.Outcome:
     facts = {**reports.machine(args.device, packages), "threads": get_num_threads()}
     said = reports.Transcript(
         f"{reports.describe(facts)}, {facts['threads']} threads", is_live=is_live
@@ -100,12 +104,20 @@ def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcom
     return reports.outcome(kind, content, said, as_json=args.json, passed=passed)
 
 
-def _use_threads(threads: int | None, has_torch: bool) -> None:
-    set_num_threads(threads or get_num_threads())
-    if hasattr(os, "sched_setaffinity"):  # XLA takes no setting, but counts these
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: threads or None])
-    if has_torch:
-        require("torch", extra="torch").set_num_threads(get_num_threads())
+@contextmanager
+def _threads(count: int | None, has_torch: bool) -> Iterator[None]:
+    """As many for every library, until the benchmark is over."""
+    with ExitStack() as restore:
+        restore.callback(set_num_threads, get_num_threads())
+        set_num_threads(count or get_num_threads())
+        if hasattr(os, "sched_setaffinity"):  # XLA takes no setting, but counts these
+            restore.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+        if has_torch:
+            torch = require("torch", extra="torch")
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(get_num_threads())
+        yield
 
 
 def _measure(args: argparse.Namespace, say: Say) -> list[rows.Row]:
@@ -124,7 +136,7 @@ def _measure(args: argparse.Namespace, say: Say) -> list[rows.Row]:
         )
     for row in tqdm(found, total=total, unit="row", leave=False, disable=None):
         listing.add(row)
-    listing.finish()
+    listing.finish(has_means=not args.case)
     return listing.rows
 
 
