@@ -142,6 +142,15 @@ def test_a_plot_of_one_size_compares_the_peers(tmp_path):
     assert all(word in picture.read_text() for word in ("NumPy, SciPy", "gelu", "2^12 elements"))
 
 
+def test_a_plot_that_cannot_be_made_says_why(tmp_path, capsys):
+    (tmp_path / "folder.png").mkdir()
+    words = ["bench", "relu", "--array", "numpy", "--direction", "both", *QUICK, "--plot"]
+    for name, cause in (("folder.png", "is a folder"), ("empty.png", "no peer")):
+        with pytest.raises(SystemExit, match="2"):
+            main([*words, str(tmp_path / name)])
+        assert cause in capsys.readouterr().err and not (tmp_path / name).is_file()
+
+
 @pytest.mark.parametrize(
     ("words", "module", "columns"),
     [

@@ -13,6 +13,7 @@ QUICK = {"dtype": "float32", "samples": 512}
 MODULE = """
 import nonlin, torch
 plain = torch.tanh
+print("loading")
 
 @nonlin.activation
 def bent(x, gain=2.0):
@@ -94,7 +95,8 @@ def test_the_commands_find_a_module_or_a_file(place, tmp_path, monkeypatch, caps
     (tmp_path / "of_my_own.py").write_text(MODULE)
     monkeypatch.chdir(tmp_path)
     assert cli.main(["source", f"{place}:bent"]) == 0
-    assert "__global__" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "__global__" in printed and "loading" not in printed
     assert cli.main(["audit", f"{place}:bent", "--dtype", "float32", "--samples", "64"]) == 0
     for name, cause in (("bnet", r"no 'bnet'.*bent"), ("plain", "no activation")):
         with pytest.raises(SystemExit):

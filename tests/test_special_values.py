@@ -184,6 +184,22 @@ def test_16_bit_is_float32_rounded_once(variant, dtype):
                 assert_same_bits(call(*given), wide.astype(x.dtype))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "start", "end"),
+    [("bfloat16", 85, 88.6), ("float32", 85, 88.7), ("float64", 705, 709.7)],
+)
+def test_sigmoid_and_its_slope_last_as_long_as_pytorchs(dtype, start, end):
+    """A logarithm, or a scaled loss, makes much of a subnormal."""
+    x = np.linspace(-start, -end, 200).astype(numpy_dtype(dtype))
+    logarithm = nonlin.activation(lambda x: torch.log(torch.sigmoid(x)))
+    found = [each.astype(float) for each in (logarithm(x), logarithm.backward(1.0, x))]
+    np.testing.assert_allclose(found, [x.astype(float), np.ones(200)], rtol=1e-5)
+    for side in (x, -x):
+        slope = nonlin.sigmoid.backward(np.full_like(x, 65536), side).astype(float)
+        rtol = max(FLOATS[dtype].epsilon, 1e-5)
+        np.testing.assert_allclose(slope, 65536 * np.exp(x.astype(float)), rtol=rtol)
+
+
 def test_second_derivatives_at_awkward_points():
     for function, at, expected in ((nonlin.logsigmoid, 0.0, -0.25), (nonlin.hardsigmoid, 1.0, 0)):
         x = torch.tensor([at], requires_grad=True)

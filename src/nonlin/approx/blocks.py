@@ -145,9 +145,10 @@ def exp2_parts(
     return s, r * polynomial(r, EXP2[dtype])
 
 
-def exp2_divisor(dtype: DType, r: Value) -> Value:
-    """d with 1 + r / d = 2^r. For a caller that divides anyway, it is the shorter way."""
-    return fma(r, fma(r, polynomial(r * r, EXP2_DIVISOR[dtype]), -0.5), float(LOG2_E))
+def exp2_divisor(dtype: DType, r: Value, scale: float = 1) -> Value:
+    """d scale, with 1 + r / d = 2^r. For a caller that divides anyway, it is the shorter way."""
+    curve = polynomial(r * r, [each * scale for each in EXP2_DIVISOR[dtype]])
+    return fma(r, fma(r, curve, -0.5 * scale), float(LOG2_E) * scale)
 
 
 def exp_parts(

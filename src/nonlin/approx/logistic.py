@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+import math
+from collections.abc import Sequence
 
 from nonlin.approx import blocks
 from nonlin.approx.blocks import HEADROOM, LOG2_E, at_most, exp_parts, joined, rounder, saturation
@@ -15,34 +15,18 @@ from nonlin.ir.composite import Composite
 from nonlin.ir.value import Operand, Value, fma, maximum, where
 
 
-def _sigmoid_parts(dtype: DType, x: Value, rate: Sequence[Operand]) -> tuple[Value, Value, Value]:
-    """(a, b, a + b), where a / (a + b) is 1 / (1 + 2^(x rate))."""
-    s, r = blocks.reduced(dtype, x, rate, rounder(dtype))
-    d = blocks.exp2_divisor(dtype, r)
-    return d, s * (d + r), fma(s, d + r, d)
-
-
-def _last_normal(dtype: DType) -> float:
-    """The largest x for which exp(-x) is normal."""
-    limit = (dtype.bias - 1) * blocks.LN2
-    spacing = Fraction(dtype.epsilon) * 2 ** (int(limit).bit_length() - 1)
-    return float(limit // spacing * spacing)
-
-
-def _odds(dtype: DType, x: Value) -> tuple[Value, Value, Value]:
-    """The same nodes for sigmoid and its slope, so a kernel with both has one exponential."""
-    return _sigmoid_parts(dtype, at_most(x, _last_normal(dtype)), blocks.split(dtype, -LOG2_E))
+def _sigmoid_parts(dtype: DType, x: Value, rate: Sequence[Operand]) -> tuple[Value, Value]:
+    """The numerator and denominator of 1 / (1 + 2^(x rate))."""
+    # Both are halved, so that they last as long as 2^(x rate) does in the formula as written.
+    s, r = blocks.reduced(dtype, x, rate, rounder(dtype, -1))
+    half = blocks.exp2_divisor(dtype, r, 0.5)
+    return half, fma(s, fma(half, 2, r), half)
 
 
 def _lower_sigmoid(dtype: DType, x: Value) -> Value:
-    above, _, total = _odds(dtype, x)
-    return where(x < -blocks.normal_limit(dtype), 0, above / total)
-
-
-def _lower_sigmoid_slope(dtype: DType, x: Value) -> Value:
-    a, b, total = _odds(dtype, x)
-    smaller = where(a < b, a, b) / total
-    return where(abs(x) > _last_normal(dtype), 0, fma(-smaller, smaller, smaller))
+    rate = blocks.split(dtype, -LOG2_E)
+    above, below = _sigmoid_parts(dtype, at_most(x, saturation(dtype)), rate)
+    return where(x < -(dtype.bias + 1.25) * math.log(2), 0, above / below)
 
 
 def raised_square(raised: Value) -> Value:
@@ -60,13 +44,13 @@ def root_of_decay(x: Value) -> Value:
     return exp(where(x > 0, -x, x) * 0.5)
 
 
-def _lower_tanh_slope(dtype: DType, x: Value) -> Value:
-    raised = joined(exp_parts(dtype, abs(x), -2, HEADROOM))
-    return where(abs(x) > blocks.tail_limit(dtype) / 2, 0, raised * 4 / raised_square(raised))
-
-
-def _bell(rate: int, lowering: Callable[[DType, Value], Value]) -> Composite:
+def _bell(rate: int) -> Composite:
     """rate^2 sigmoid'(rate x). From the output, as y (1 - y), the upper tail would be lost."""
+
+    def lowering(dtype: DType, x: Value) -> Value:
+        raised = joined(exp_parts(dtype, abs(x), -rate, HEADROOM))
+        result = raised * rate**2 / raised_square(raised)
+        return where(abs(x) > blocks.tail_limit(dtype) / rate, 0, result)
 
     def meaning(x: Value) -> Value:
         root = root_of_decay(rate * x)
@@ -104,8 +88,8 @@ def _lower_tanh_remainder(dtype: DType, x: Value) -> Value:
     a = abs(x)
     z = a * a
     small = z * a * blocks.polynomial(z, TANH_REMAINDER[dtype])
-    above, _, total = _sigmoid_parts(dtype, at_most(a, saturation(dtype)), [float(2 * LOG2_E)])
-    large = fma(blocks.over(above, total), 2, a - 1)
+    gap = blocks.over(*_sigmoid_parts(dtype, at_most(a, saturation(dtype)), [float(2 * LOG2_E)]))
+    large = fma(gap, 2, a - 1)
     return blocks.with_sign_of(dtype, where(a < 1, small, large), x)
 
 
@@ -120,8 +104,8 @@ def _rough_softplus(dtype: DType, x: Value) -> Value:
     return where(abs(x) < blocks.normal_limit(dtype) - 0.1, line + log1p_near_zero(dtype, e), line)
 
 
-_sigmoid_slope = _bell(1, _lower_sigmoid_slope)
-tanh_slope = _bell(2, _lower_tanh_slope)
+_sigmoid_slope = _bell(1)
+tanh_slope = _bell(2)
 
 sigmoid = Composite("sigmoid", partials=lambda x: [_sigmoid_slope(x)], lowering=_lower_sigmoid)
 tanh = Composite("tanh", partials=lambda x: [tanh_slope(x)], lowering=_lower_tanh)

@@ -8,7 +8,7 @@ import runpy
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,10 +33,11 @@ def find(spelling: str) -> Variant:
     folder = str(Path(place).parent) if is_file else os.getcwd()
     sys.path.insert(0, folder)  # as Python itself would, for a script or for -m
     try:
-        if is_file:
-            scope: Any = SimpleNamespace(**runpy.run_path(place, run_name=Path(place).stem))
-        else:
-            scope = importlib.import_module(place)
+        with redirect_stdout(sys.stderr):  # or its prints would spoil JSON and kernel sources
+            if is_file:
+                scope: Any = SimpleNamespace(**runpy.run_path(place, run_name=Path(place).stem))
+            else:
+                scope = importlib.import_module(place)
     except Exception as error:
         raise ValueError(f"{place} does not load: {type(error).__name__}: {error}") from error
     finally:

@@ -39,6 +39,7 @@ def panels(count: int, columns: int, width: float, height: float, **options: Any
     grid = list(figure.subplots(lines, columns, squeeze=False, **options).flat)
     for axes in grid:
         axes.grid(alpha=0.25)
+        axes.tick_params(labelbottom=True)  # even where the axis is shared
         axes.spines[["top", "right"]].set_visible(False)
     for unused in grid[count:]:
         unused.remove()

@@ -45,6 +45,8 @@ def _against_size(rows: Sequence[Row]) -> list[Any]:
 
 
 def _against_peers(rows: Sequence[Row]) -> list[Any]:
+    if not any(row["fastest_peer"] for row in rows):
+        raise ValueError("no peer ran these rows, so there is nothing to plot; give several sizes")
     groups = _grouped(rows)
     lead = {row["activation"]: min(row["speedup"].values(), default=1) for row in reversed(rows)}
     names = sorted(lead, key=lead.__getitem__)

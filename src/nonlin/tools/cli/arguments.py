@@ -52,6 +52,8 @@ def picture(text: str) -> Path:
         raise ValueError(f"{text!r} must end in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise ValueError(f"there is no folder {str(path.parent)!r}")
+    if path.is_dir():
+        raise ValueError(f"{text!r} is a folder")
     return path
 
 
