@@ -103,6 +103,9 @@ def test_the_cpu_takes_kernels_unless_it_is_compiling(monkeypatch):
 
 @pytest.mark.parametrize("activation", [nonlin.gelu, nonlin.hardshrink], ids=["gelu", "hardshrink"])
 def test_compile(activation):
+    wide = sample(100, "float64")
+    found = from_mlx(mx.compile(activation)(to_mlx(wide)))
+    np.testing.assert_allclose(found, activation(wide), rtol=2e-13)
     x = sample(100, specials=True)
     slope = activation.backward(np.float32(1), x)
     assert_same(mx.compile(activation)(to_mlx(x)), activation(x))

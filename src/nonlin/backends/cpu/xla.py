@@ -15,7 +15,7 @@ from nonlin.backends.native.jit import Code, for_the_process
 from nonlin.backends.native.loops import LoopsField, OperandField, new_loops, operand_of
 
 # The versions of xla/ffi/api/c_api.h whose structures are laid out as below, in 8-byte words.
-KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
+KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5), (0, 6))
 _EXTENSION, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 5, 10, 15  # of XLA_FFI_CallFrame
 _LIST_SIZE, _LIST_ITEMS, _ATTRIBUTE_ITEMS = 2, 4, 5
 _DATA, _RANK, _DIMS = 3, 4, 5  # of XLA_FFI_Buffer

@@ -84,9 +84,14 @@ def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
     program, shape = _program(task, arrays), arrays[0].shape
     real, bits = TO_MLX[program.compute], getattr(mx, f"uint{program.compute.bits}")
     can_widen = program.compute is FLOAT32 and mx.default_device().type == mx.cpu
-    # A constant has an axis, or mx.compile would print it into its code with too few digits.
+
+    # Made from its bits, or mx.compile would print it into its code with too few digits.
+    def constant(value: float) -> mx.array:
+        pattern = np.frombuffer(program.compute.encode(value), f"u{program.compute.size}")
+        return mx.array(pattern).view(real)
+
     library: Library = {
-        "real": lambda value: mx.array([value], real),
+        "real": constant,
         "integer": lambda value: mx.array(
             np.array([value % (1 << program.compute.bits)], f"u{program.compute.size}")
         ),
