@@ -41,6 +41,50 @@ def test_angles_of_any_size(name, dtype):
     assert_same_bits(function(special), getattr(torch, name)(to_torch(special)))
 
 
+def bell(x):
+    return 2 / mpmath.sqrt(mpmath.pi) * mpmath.exp(-x * x)
+
+
+def logistic_slope(x):
+    return mpmath.exp(-abs(x)) / (1 + mpmath.exp(-abs(x))) ** 2
+
+
+SLOPES = {
+    "exp": mpmath.exp,
+    "expm1": mpmath.exp,
+    "log": lambda x: 1 / x,
+    "log1p": lambda x: 1 / (1 + x),
+    "sqrt": lambda x: 0.5 / mpmath.sqrt(x),
+    "tanh": lambda x: 4 * logistic_slope(2 * x),
+    "sigmoid": logistic_slope,
+    "softplus": lambda x: 1 / (1 + mpmath.exp(-x)),
+    "erf": bell,
+    "erfc": lambda x: -bell(x),
+    "sin": mpmath.cos,
+    "cos": lambda x: -mpmath.sin(x),
+    "atan": lambda x: 1 / (1 + x * x),
+}
+
+
+@wide_dtypes
+@pytest.mark.parametrize("name", SLOPES)
+def test_an_operations_slope_keeps_its_digits_in_the_tails(name, dtype):
+    reach = {"float32": 88, "float64": 709}[dtype]
+    x = np.geomspace(1e-3, reach, 600, dtype=dtype)
+    x = x if name in ("log", "log1p", "sqrt") else np.concatenate([x, -x])
+    least = FLOATS[dtype].smallest_normal  # a result below it may vanish
+    x = x[[abs(SLOPES[name](mpmath.mpf(each))) >= least for each in x.tolist()]]
+    got = nonlin.activation(lambda x: getattr(ops, name)(x)).backward(1.0, x)
+    assert worst_error(got, SLOPES[name], x) <= 4
+
+
+@wide_dtypes
+def test_erfs_slope_at_special_values(dtype):
+    x = np.array([np.inf, -np.inf, np.finfo(dtype).max, np.nan], dtype)
+    got = nonlin.activation(lambda x: ops.erf(x)).backward(1.0, x)
+    assert_same_bits(got, np.array([0, 0, 0, np.nan], dtype))
+
+
 @wide_dtypes
 def test_powers(dtype):
     random, power = np.random.default_rng(0), nonlin.activation(lambda x, y: ops.pow(x, y))

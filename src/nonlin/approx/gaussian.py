@@ -38,10 +38,20 @@ def _reach(dtype: DType) -> float:
     return math.sqrt(2 * blocks.tail_limit(dtype))
 
 
+def _bell_parts(dtype: DType, x: Value) -> tuple[Value, Value, Value]:
+    """|x|, held where exp(-x^2) has underflowed, and the parts of 2^64 times that."""
+    a = at_most(abs(x), math.sqrt((dtype.bias + dtype.digits) * math.log(2)))
+    return a, *_gauss_parts(dtype, a, Fraction(1), 64)
+
+
+def _lower_erf_slope(dtype: DType, x: Value) -> Value:
+    _, s, q = _bell_parts(dtype, x)
+    return fma(q, _ERF_SLOPE, _ERF_SLOPE) * s * 2.0**-64
+
+
 def _upper_tail(dtype: DType, x: Value) -> Value:
     """erfc(|x|), down through the subnormals."""
-    a = at_most(abs(x), math.sqrt((dtype.bias + dtype.digits) * math.log(2)))
-    s, q = _gauss_parts(dtype, a, Fraction(1), 64)
+    a, s, q = _bell_parts(dtype, x)
     t, g = _mills_parts(dtype, a, float(SQRT_2))
     return blocks.joined((t * g, q)) * s * (float(SQRT_2) * 2.0**-64)
 
@@ -96,8 +106,11 @@ def _product_slope(x: Value) -> Value:
     return _cdf(x) + x * exp(x * x * -0.5) * _DENSITY
 
 
-erf = Composite("erf", partials=lambda x: [exp(-(x * x)) * _ERF_SLOPE], lowering=_lower_erf)
-erfc = Composite("erfc", partials=lambda x: [exp(-(x * x)) * -_ERF_SLOPE], lowering=_lower_erfc)
+_erf_slope = Composite(
+    "erf_slope", meaning=lambda x: exp(-(x * x)) * _ERF_SLOPE, lowering=_lower_erf_slope
+)
+erf = Composite("erf", partials=lambda x: [_erf_slope(x)], lowering=_lower_erf)
+erfc = Composite("erfc", partials=lambda x: [-_erf_slope(x)], lowering=_lower_erfc)
 
 _slope = Composite("x_times_cdf_slope", meaning=_product_slope, lowering=_lower_product_slope)
 x_times_normal_cdf = Composite(
