@@ -156,6 +156,14 @@ def test_anything_else_has_the_stock_bits_from_its_first_call(reason, checkpoint
     assert reason in report.skipped["1"]
 
 
+def test_a_loop_over_the_report_may_make_the_call_that_changes_it():
+    model = mlp(Formula(LEFT["only its output"]))
+    report = nonlin.patch(model)
+    for _ in report.swapped:
+        model(batch())
+    assert "1" in report.skipped and "1" not in report.swapped
+
+
 def test_an_epsilon_is_kept():
     act = patched_copy(Formula(lambda self, x: F.softplus(x) + 1e-8))
     y = act(torch.tensor([-200.0], requires_grad=True))

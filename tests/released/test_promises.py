@@ -1,6 +1,7 @@
 """Programs written against release 0.1 keep working, and what it stored opens whole."""
 
 import copy
+import dataclasses
 import json
 import pickle
 import sys
@@ -77,6 +78,8 @@ def test_pickled_functions_and_a_report():
     today = nonlin.patch(program.patched(), exclude=["4"])
     assert report.swapped.keys() == today.swapped.keys() and "swiglu" in str(report)
     assert report.skipped == today.skipped
+    assert json.loads(json.dumps(vars(today))).keys() == {"swapped", "skipped", "recomputed_in"}
+    assert dataclasses.asdict(today) == vars(today) == vars(pickle.loads(pickle.dumps(today)))
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="cloudpickle stores 3.11's bytecode")

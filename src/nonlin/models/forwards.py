@@ -74,7 +74,7 @@ class Forward:
             self.verdicts[training] = max(len(tape.promises), 1) if chain else 0
             if chain or not any(self.verdicts.values()):
                 what = chain and f"{type(self.module).__name__} -> one kernel for {chain.name}"
-                self.status.detail, self.status.is_left = what or str(tape.left), not chain
+                self.status.say(what or str(tape.left), is_left=not chain)
         return result
 
     # Libraries read a forward's signature, and Accelerate wraps its function.
@@ -152,14 +152,14 @@ def attach(module: nn.Module, captures: bool, watches: Any, status: Any = None) 
         made.module = module
         held.update({name: getattr(made, own) for name, own in _METHODS.items()})
     ours: Forward = held[_HANDLE]
-    ours.start(captures, watches, status or Status(""))
+    ours.start(captures, watches, status or Status())
     return ours
 
 
 def detach(module: nn.Module) -> None:
     held = vars(module)
     if _HANDLE in held:
-        held[_HANDLE].start(False, None, Status(""))
+        held[_HANDLE].start(False, None, Status())
         if held.get("forward", held[_HANDLE]) is held[_HANDLE]:  # or else a wrapper still calls it
             for name in ("forward", _HANDLE, *_METHODS):
                 held.pop(name, None)

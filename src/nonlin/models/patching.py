@@ -47,8 +47,8 @@ def patch(
     captured, watches = set(), dict[nn.Module, str]()
 
     def note(module: nn.Module, detail: str, why_left: str | None, attribute: str = "") -> None:
-        status = Status(why_left or detail, is_left=bool(why_left))
-        report.statuses.update((_join(path, attribute), status) for path in paths[module])
+        status = Status(report, [_join(path, attribute) for path in paths[module]])
+        status.say(why_left or detail, is_left=bool(why_left))
 
     for module in filter(_may_be_activation, paths):
         doubt = "" if type(module) in _TORCH_CLASSES else ", if its first call is elementwise"
@@ -76,11 +76,10 @@ def patch(
             report.recomputed_in.append(paths[module][0])
         elif (module, "") not in excluded:
             outermost += [each for _, each in children_of(module) if each not in outermost]
-    for module, (path, *_) in paths.items():
+    for module in paths:
         is_paused = watches and (module, "") in excluded and not _why_unwrappable(module)
         if (what_for := "nothing" if is_paused else watches.get(module)) or module in captured:
-            report.passes.append(status := report.statuses.get(path) or Status(""))
-            forwards.attach(module, module in captured, what_for, status)
+            forwards.attach(module, module in captured, what_for, Status(report, paths[module]))
     return report
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,43 +17,32 @@ class LeftAlone(Exception):
     """Says why something stays as it is."""
 
 
-@dataclass
-class Status:
-    """Shared by a module and the report, which so follows what its calls find."""
-
-    detail: str
-    is_left: bool = False
-    # For each tensor of the last pass: the action, a detail and its bytes.
-    tally: list[tuple[str, str, int]] = field(default_factory=list, compare=False)
-
-
 @dataclass(repr=False)
 class Report:
     """By module path: what each swapped part now runs, and why each skipped one was left."""
 
-    statuses: dict[str, Status] = field(default_factory=dict)
+    # Programs log and store its fields, so the live statuses stay out of `vars` and of copies.
+    __slots__ = ("__dict__", "__weakref__", "_statuses")
+
+    swapped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
     recomputed_in: list[str] = field(default_factory=list)
-    passes: list[Status] = field(default_factory=list, compare=False)
 
-    @property
-    def swapped(self) -> dict[str, str]:
-        return {path: each.detail for path, each in self.statuses.items() if not each.is_left}
+    def __post_init__(self) -> None:
+        self._statuses: list[Status] = []
 
-    @property
-    def skipped(self) -> dict[str, str]:
-        return {path: each.detail for path, each in self.statuses.items() if each.is_left}
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"statuses": {}, "passes": [], **state})
-        for name in ("swapped", "skipped"):  # as release 0.1 stored them
-            for path, detail in vars(self).pop(name, {}).items():
-                self.statuses[path] = Status(detail, is_left=name == "skipped")
+        vars(self).update(state)
+        self._statuses = []
 
     def __repr__(self) -> str:
         groups = defaultdict(list)
-        for path, each in self.statuses.items():
-            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
-            groups[pattern, "left" if each.is_left else "swapped", each.detail].append(path)
+        for action, details in (("swapped", self.swapped), ("left", self.skipped)):
+            for path, detail in details.items():
+                groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", path), action, detail].append(path)
         rows = [
             (pattern if len(paths) > 1 else paths[0] or "(model)", len(paths), *rest)
             for (pattern, *rest), paths in groups.items()
@@ -66,9 +56,29 @@ class Report:
 
     def _last_pass(self) -> list[str]:
         sizes = defaultdict(list)
-        for action, detail, size in sorted(each for s in self.passes for each in s.tally):
+        for action, detail, size in sorted(each for s in self._statuses for each in s.tally):
             sizes[action, detail].append(size / 2**20)
         rows = [(*key, len(each), f"{sum(each):.1f}") for key, each in sizes.items()]
         if not rows:
             return ["Print this again after a training pass, to see what it fused and dropped."]
         return ["", table(("last pass", "detail", "tensors", "MiB"), rows)]
+
+
+class Status:
+    """What is known of the part at these paths. The report follows what its calls find."""
+
+    def __init__(self, report: Report | None = None, paths: Sequence[str] = ()) -> None:
+        self.report, self.paths = report or Report(), paths
+        # For each tensor of the last pass: the action, a detail and its bytes.
+        self.tally: list[tuple[str, str, int]] = []
+        self.report._statuses.append(self)
+
+    def say(self, detail: str, *, is_left: bool) -> None:
+        report = self.report
+        if any(path in (report.swapped if is_left else report.skipped) for path in self.paths):
+            # In new dicts, since a loop over an old one may be making this call.
+            report.swapped, report.skipped = (
+                {path: text for path, text in each.items() if path not in self.paths}
+                for each in (report.swapped, report.skipped)
+            )
+        (report.skipped if is_left else report.swapped).update(dict.fromkeys(self.paths, detail))
