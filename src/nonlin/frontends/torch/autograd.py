@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -60,46 +60,34 @@ def recipe_for(task: Task, tensors: Sequence[Tensor], axis: int | None = None) -
 
 def record(recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Tensor:
     """A target is the first tensor, which is neither a leaf nor a view, and is overwritten."""
-    if target is not None and not recipe.is_masked:
+    if recipe.is_masked:
+        return _apply_masked(recipe, target, *tensors)[0]
+    if target is not None:
         before = target.clone()
         tensors = tuple([before if each is target else each for each in tensors])
-    result = apply(recipe, target, *tensors)
-    return result[0] if recipe.is_masked else result  # type: ignore[no-any-return]
+    return apply(recipe, target, *tensors)
 
 
 class TrainedActivation(torch.autograd.Function):
-    """The ordinary training step, on plain tensors. It keeps the inputs, or else a mask.
-
-    With a mask there is a second output, `link`, which is empty. A gradient is tied to it, and so
-    to the inputs, so that a second derivative is 0 and not an error although no input was kept.
-    """
+    """The ordinary training step, on plain tensors. It keeps the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Any:
-        inputs = tensors if recipe.axis is None else halves(tensors[0], recipe.axis)
+    def forward(ctx: Any, recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Tensor:
+        task, inputs = (
+            recipe.forward,
+            tensors if recipe.axis is None else halves(tensors[0], recipe.axis),
+        )
         if target is None:
-            outputs = entry()(recipe.forward, None, False, *inputs)
-            outputs = outputs or masks.watched_forward(recipe, inputs)
+            (result,) = entry()(task, None, False, *inputs) or operator.values(task, inputs)
         else:
             ctx.mark_dirty(target)
-            outputs = (
-                [target, memory.empty_like(target, torch.uint8)] if recipe.is_masked else [target]
-            )
-            plans.run(recipe.forward, inputs, outputs)
-        result = outputs[0]
+            (result,) = plans.run(task, inputs, [target])
         ctx.recipe = recipe
-        if not recipe.is_masked:
-            ctx.save_for_backward(*tensors)
-            return result
-        link = result.new_empty(0)
-        ctx.shape, ctx.strides = result.shape, result.stride()
-        ctx.sums = [tensors[index].shape for index in recipe.wanted] if len(tensors) > 1 else ()
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(outputs[1], link)
-        return result, link
+        ctx.save_for_backward(*tensors)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor, through_link: Tensor | None = None) -> Any:
+    def backward(ctx: Any, incoming: Tensor) -> Any:
         recipe = ctx.recipe
         if recipe.axis is not None:
             (packed,) = ctx.saved_tensors
@@ -107,31 +95,55 @@ class TrainedActivation(torch.autograd.Function):
             return None, None, packed_gradient(recipe.backward, given, packed, recipe.axis)
         if recipe.shortcut and (gradients := recipe.shortcut(incoming)):
             return None, None, *gradients
-        if not recipe.is_masked:
-            task, tensors = recipe.backward, (*ctx.saved_tensors, incoming)
-            gradients = entry()(task, None, False, *tensors) or evaluate(task, tensors)
-        elif incoming is not None:
-            gradients = _from_mask(ctx, incoming, *ctx.saved_tensors)
-        else:
-            zeros: Any = None if through_link is None else through_link.new_zeros(ctx.shape)
-            gradients = [zeros] * sum(recipe.needs)
+        task, tensors = recipe.backward, (*ctx.saved_tensors, incoming)
+        gradients = entry()(task, None, False, *tensors) or evaluate(task, tensors)
         return None, None, *(gradients if recipe.needs_all else spread(gradients, recipe.needs))
 
 
-apply = private.bare_apply(TrainedActivation)
+class MaskedActivation(torch.autograd.Function):
+    """The training step that keeps one bit for each element.
+
+    Its second output, `link`, is empty. A gradient is tied to it, and so to the inputs, so that a
+    second derivative is 0 and not an error although no input was kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Any:
+        task = recipe.forward
+        if target is None:
+            result, mask = entry()(task, None, False, *tensors) or masks.watched(task, tensors)
+        else:
+            ctx.mark_dirty(target)
+            result, mask = plans.run(
+                task, tensors, [target, memory.empty_like(target, torch.uint8)]
+            )
+        link, shape = result.new_empty(0), result.shape
+        wanted = [tensors[index].shape for index in recipe.wanted] if len(tensors) > 1 else ()
+        sums = wanted if wanted.count(shape) < len(wanted) else ()
+        ctx.kept = recipe, shape, result.stride(), sums
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(mask, link)
+        return result, link
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor | None, through_link: Tensor | None) -> Any:
+        recipe, shape, strides, sums = ctx.kept
+        if incoming is None:
+            zeros = None if through_link is None else through_link.new_zeros(shape)
+            return None, None, *spread([zeros] * len(recipe.wanted), recipe.needs)
+        task, (mask, link) = recipe.backward, ctx.saved_tensors
+        gradients = masks.run_backward(task, mask, incoming, shape, strides, sums)
+        if gradients is None:
+            flags = masks.unpack(mask, shape, strides).to(incoming.dtype)
+            if sums:  # autograd then sums and casts the terms
+                task = task.terms([each != shape for each in sums])
+            # Subtracting +0 changes no bit, not even the sign of a zero.
+            gradients = [each - link.sum() for each in evaluate(task, [flags, incoming])]
+        return None, None, *(gradients if recipe.needs_all else spread(gradients, recipe.needs))
 
 
-def _from_mask(ctx: Any, incoming: Tensor, mask: Tensor, link: Tensor) -> Sequence[Tensor]:
-    task = ctx.recipe.backward
-    are_summed = ctx.sums and [each != ctx.shape for each in ctx.sums]
-    sums = ctx.sums if any(are_summed) else ()
-    gradients: Sequence[Tensor] | None = masks.run_backward(task, mask, incoming, ctx.strides, sums)
-    if gradients is not None:
-        return gradients
-    flags = masks.unpack(mask, ctx.shape, ctx.strides).to(incoming.dtype)
-    task = task.terms(are_summed) if sums else task  # which autograd then sums and casts
-    # Subtracting +0 changes no bit, not even the sign of a zero.
-    return [each - link.sum() for each in evaluate(task, [flags, incoming])]
+apply: Callable[..., Tensor] = private.bare_apply(TrainedActivation)
+_apply_masked: Callable[..., tuple[Tensor, Tensor]] = private.bare_apply(MaskedActivation)
 
 
 def packed_gradient(task: Task, tensors: Sequence[Tensor], packed: Tensor, axis: int) -> Tensor:

@@ -10,15 +10,12 @@ from torch import Tensor
 
 from nonlin.backends import layout
 from nonlin.backends.layout import Ints, View
-from nonlin.frontends.recipe import Recipe
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import memory, operator, plans
 
 
-def watched_forward(recipe: Recipe, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    task = recipe.forward
-    if not recipe.is_masked:
-        return operator.values(task, inputs)
+def watched(task: Task, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The result and its mask."""
     result, flags = operator.values(task.derive(task.formula, task.output_dtypes[:1] * 2), inputs)
     bits = flags.permute(layout.memory_order(result.shape, result.stride())).flatten()
     bits = torch.nn.functional.pad(bits.to(torch.uint8), (0, -bits.numel() % 8)).view(-1, 8)
@@ -26,17 +23,17 @@ def watched_forward(recipe: Recipe, inputs: Sequence[Tensor]) -> Sequence[Tensor
 
 
 def run_backward(
-    task: Task, mask: Tensor, incoming: Tensor, strides: Ints, sums: Sequence[Ints]
+    task: Task, mask: Tensor, incoming: Tensor, shape: Ints, strides: Ints, sums: Sequence[Ints]
 ) -> Any:
     """The gradients, if a kernel may make them.
 
-    `strides` are those of the forward result. If any gradient is a sum, `sums` has every shape.
+    The shape and strides are the result's. If any gradient is a sum, `sums` has every shape.
     """
     if mask.dtype is not torch.uint8 or mask.numel() != (incoming.numel() + 7) >> 3:
         raise RuntimeError("a saved-tensor hook changed the dtype or size of nonlin's uint8 mask")
     if torch.is_grad_enabled():
         return None
-    shape, mask, outputs = incoming.shape, mask.contiguous(), None
+    mask, outputs = mask.contiguous(), None
     if sums or incoming.stride() != strides:
         if not plans.may_run([mask, incoming]):
             return None
