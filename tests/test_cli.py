@@ -38,6 +38,12 @@ def test_audit_table_and_plot(capsys, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_says_which_options_it_ignores(capsys):
+    assert main(["bench", "relu", *QUICK, "--batch", "4", "--lora", "--json"]) == 0
+    said = capsys.readouterr()
+    assert "ignoring --batch, --lora" in said.err and json.loads(said.out)["rows"]
+
+
 def test_audit_json_format_1(capsys):
     report = run_json(capsys, "audit", "tanh", "--dtype", "half", "--direction", "forward")
     assert (report["format"], report["kind"], report["library"]) == (1, "audit", "nonlin")

@@ -26,6 +26,13 @@ def add_model_arguments(group: argparse._ActionsContainer) -> None:
     )
 
 
+def model_options_given(args: argparse.Namespace) -> list[str]:
+    parser = argparse.ArgumentParser()
+    add_model_arguments(parser)
+    defaults = vars(parser.parse_args([]))
+    return [f"--{name}" for name, default in defaults.items() if getattr(args, name) != default]
+
+
 def run_model(args: argparse.Namespace, say: Say) -> dict[str, Any]:
     dtypes = args.dtype or [FLOAT32]
     if len(dtypes) > 1:

@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import itertools
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -59,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.model and (unused := model_report.model_options_given(args)):
+        # Not an error, since release 0.1 took them.
+        print(f"nonlin: ignoring {', '.join(unused)}, as there is no --model", file=sys.stderr)
     return arguments.run_report(report, args)
 
 
