@@ -3,6 +3,8 @@
 import copy
 import functools
 import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -162,6 +164,26 @@ def test_a_loop_over_the_report_may_make_the_call_that_changes_it():
     for _ in report.swapped:
         model(batch())
     assert "1" in report.skipped and "1" not in report.swapped
+
+
+def test_a_copy_of_the_report_stays_as_it_was():
+    model = mlp(Formula(CAPTURED["clamp"]))
+    report = nonlin.patch(model)
+    taken, said = copy.copy(report), dict(report.swapped)
+    model(batch())
+    assert taken.swapped == said != report.swapped and "again" not in str(taken)
+
+
+def test_first_calls_in_several_threads_all_reach_the_report():
+    model = nn.ModuleList(Formula(lambda self, x: x.softmax(-1)) for _ in range(1000))
+    report, usual = nonlin.patch(model), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda each: each(torch.ones(4, requires_grad=True)), model))
+    finally:
+        sys.setswitchinterval(usual)
+    assert (len(report.swapped), len(report.skipped)) == (0, 1000)
 
 
 def test_an_epsilon_is_kept():

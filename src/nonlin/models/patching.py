@@ -47,8 +47,8 @@ def patch(
     captured, watches = set(), dict[nn.Module, str]()
 
     def note(module: nn.Module, detail: str, why_left: str | None, attribute: str = "") -> None:
-        status = Status(report, [_join(path, attribute) for path in paths[module]])
-        status.say(why_left or detail, is_left=bool(why_left))
+        details = report.skipped if why_left else report.swapped
+        details.update((_join(path, attribute), why_left or detail) for path in paths[module])
 
     for module in filter(_may_be_activation, paths):
         doubt = "" if type(module) in _TORCH_CLASSES else ", if its first call is elementwise"

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nonlin.locks import fork_safe_lock
 from nonlin.printing import table
 
 KEEPS_OUTPUT = "PyTorch keeps only its output, which the next layer can share"
+_LOCK = fork_safe_lock()
 
 
 class LeftAlone(Exception):
@@ -60,7 +62,8 @@ class Report:
             sizes[action, detail].append(size / 2**20)
         rows = [(*key, len(each), f"{sum(each):.1f}") for key, each in sizes.items()]
         if not rows:
-            return ["Print this again after a training pass, to see what it fused and dropped."]
+            hint = "Print this again after a training pass, to see what it fused and dropped."
+            return [hint] if self._statuses else []
         return ["", table(("last pass", "detail", "tensors", "MiB"), rows)]
 
 
@@ -74,11 +77,11 @@ class Status:
         self.report._statuses.append(self)
 
     def say(self, detail: str, *, is_left: bool) -> None:
+        """In new dicts, since a loop or a copy may hold the old ones."""
         report = self.report
-        if any(path in (report.swapped if is_left else report.skipped) for path in self.paths):
-            # In new dicts, since a loop over an old one may be making this call.
-            report.swapped, report.skipped = (
-                {path: text for path, text in each.items() if path not in self.paths}
-                for each in (report.swapped, report.skipped)
-            )
-        (report.skipped if is_left else report.swapped).update(dict.fromkeys(self.paths, detail))
+        with _LOCK:
+            swapped, skipped = report.swapped.copy(), report.skipped.copy()
+            for path in self.paths:
+                (swapped if is_left else skipped).pop(path, None)
+                (skipped if is_left else swapped)[path] = detail
+            report.swapped, report.skipped = swapped, skipped

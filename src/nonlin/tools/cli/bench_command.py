@@ -60,13 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.model and (unused := model_report.model_options_given(args)):
-        # Not an error, since release 0.1 took them.
-        print(f"nonlin: ignoring {', '.join(unused)}, as there is no --model", file=sys.stderr)
     return arguments.run_report(report, args)
 
 
 def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcome:
+    if not args.model and (unused := model_report.model_options_given(args)):
+        # Not an error, since release 0.1 took them.
+        print(f"nonlin: ignoring {', '.join(unused)}, as there is no --model", file=sys.stderr)
     args.dtypes = arguments.chosen_dtypes(args, [FLOAT32] if args.plot else [FLOAT32, BFLOAT16])
     has_torch = importlib.util.find_spec("torch") is not None
     args.array = args.array or ("torch" if has_torch else "numpy")
