@@ -1,11 +1,23 @@
 """Locks that neither a fork nor Ctrl-C can leave held."""
 
+import _imp
+import gc
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from traceback import walk_stack
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+# Seconds. An import may itself be waiting for the thread that forks.
+_IMPORT_TIMEOUT = 60.0
+
+_locks: list["threading.RLock"] = []
+_forking = threading.local()
 
 
 def fork_safe_lock() -> "threading.RLock":
@@ -14,11 +26,57 @@ def fork_safe_lock() -> "threading.RLock":
     A fork takes the newest lock first, so code that holds one may take only older ones.
     """
     lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
+    _locks.append(lock)
     return lock
+
+
+def _before_fork() -> None:
+    """Take every lock, at a moment when no other thread is importing on nonlin's behalf.
+
+    A child would inherit that module half run, and its import lock held for ever.
+    """
+    deadline = time.monotonic() + _IMPORT_TIMEOUT
+    while True:
+        with ExitStack() as held:
+            locks = _locks.copy()
+            for lock in reversed(locks):
+                held.enter_context(lock)
+            _imp.acquire_lock()  # no new import can begin; the fork itself takes this lock next
+            held.callback(_imp.release_lock)
+            if (locks == _locks and not _is_importing()) or time.monotonic() > deadline:
+                _forking.held = held.pop_all()
+                return
+        time.sleep(0.01)  # with no lock held, since the import may need them
+
+
+def _after_fork() -> None:
+    if held := vars(_forking).pop("held", None):  # Ctrl-C may have ended the wait
+        held.close()
+
+
+def _is_importing() -> bool:
+    """Whether another thread is in an import beneath a call of ours, whichever library began it."""
+    collects = gc.isenabled()
+    gc.disable()  # before Python 3.11.9, a collection inside _current_frames can deadlock
+    try:
+        frames = sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
+    del frames[threading.get_ident()]
+    for innermost in frames.values():
+        in_import = False
+        for frame, _ in walk_stack(innermost):
+            in_import |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+            if in_import and str(frame.f_globals.get("__name__")).partition(".")[0] == "nonlin":
+                return True
+    return False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
 
 
 def on_own_thread(action: Callable[[], T]) -> T:
