@@ -101,6 +101,12 @@ def test_private_names_of_other_libraries_are_in_one_file_each():
     assert found <= {"torch_private.py", "jax_private.py", "mlx_private.py"}
 
 
+def test_cached_properties_are_safe_for_threads_and_forks():
+    for path in SOURCES:
+        if part_of(path) not in ("ir", "tools"):
+            assert "functools.cached_property" not in imported_names(path), path
+
+
 def test_imports_point_one_way():
     upward = {
         (part_of(path), other)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nonlin import frontends
+from nonlin.caching import cached_property
 from nonlin.dtypes import parse_dtype
 from nonlin.extras import require
 from nonlin.ir.definition import Definition

@@ -3,6 +3,9 @@
 CPython calls an object through its class's `tp_call` slot. Ours binds the arguments and tries the
 entry for the first one's type. Whatever that declines goes to `__call__`, which is also all that
 `inspect` and compilers that read Python ever see.
+
+The slot is written in place. A native base class from `PyType_FromSpec` will not do: a subclass
+inherits its slot only if it has no `__call__` in Python, and Dynamo traces no other kind.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from nonlin.backends.native.jit import Code, for_the_process
 from nonlin.frontends.direct.entry import Entry
 from nonlin.frontends.leanings import Leanings
 from nonlin.ir.definition import Definition
+from nonlin.locks import fork_safe_lock
 
 LEANINGS = Leanings("Python")
 
@@ -28,22 +32,29 @@ _TP_CALL, _TP_CALL_WORD = 50, OBJECT_HEAD + 14
 # A binding's words: these five, the place of each positional parameter, then each place's default.
 _ORIGINAL, _POSITIONAL, _PASSED, _TAKEN, _PLACES, _HEAD = range(6)
 
+# Native code borrows these entries, so none is ever replaced or removed.
 _entries: dict[type, Entry] = {}
+_lock = fork_safe_lock()
 
 
 def open_short_path(definition: Definition, entries: Mapping[type, Entry]) -> None:
     """From now on, calls whose first argument has one of these types try its entry first."""
-    _entries.update(entries)
+    for array_type, entry in entries.items():
+        _entries.setdefault(array_type, entry)
     kind = type(definition.caller)
     if "_binding" in vars(kind):
         return
     ours, original = _native(), type_slot(kind, _TP_CALL)
+    binding = _binding(definition, original)
     slot = ctypes.c_size_t.from_address(id(kind) + 8 * _TP_CALL_WORD)
-    if slot.value != original:
-        LEANINGS.lacks("tp_call at its usual place", "calls take some microseconds longer")
-    elif original != ours:  # or another thread has just been here
-        kind._binding = _binding(definition, original)
-        slot.value = ours
+    with _lock:
+        if "_binding" in vars(kind):  # another thread was quicker
+            return
+        if slot.value == original:
+            kind._binding = binding
+            slot.value = ours
+            return
+    LEANINGS.lacks("tp_call at its usual place", "calls take some microseconds longer")
 
 
 def _binding(definition: Definition, original: int) -> tuple[Any, ...]:
@@ -74,11 +85,12 @@ def _native() -> int:
     py, (caller, args, keywords) = Python(f), f.args
     binding = py.PyObject_GetAttr(py.type_of(caller), forever("_binding"))
     f.leave_if(binding.equals(0))
-    py.release(binding)  # the class keeps it
+    original = py.data(py.item(binding, 0))[_ORIGINAL]
     result = f.call(attempt, binding, args, keywords)
+    py.release(binding)
     f.leave_if(result.differs(id(None)), result)
     py.release(result)
-    f.leave(f.call(py.data(py.item(binding, 0))[_ORIGINAL], caller, args, keywords))
+    f.leave(f.call(original, caller, args, keywords))
     code = Code(str(module), "call")
     forever(code)
     return code.addresses[0]

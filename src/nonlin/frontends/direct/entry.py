@@ -195,9 +195,6 @@ def _define_find_plan(module: ir.Module) -> Function:
     """A new reference to what was learned for these kinds and numbers."""
     f = Function(module, "find_plan", 6)
     py, (own, args, given, kinds, others, count) = Python(f), f.args
-    plans = py.PyObject_GetAttr(args[0], forever("plans"))
-    f.leave_if(plans.equals(0))
-    py.release(plans)  # its owner keeps it
     key = f.variable(py.PyBytes_FromStringAndSize(kinds, given * 16 - 40))
     f.leave_if(key.equals(0))
     with f.when(count):
@@ -208,7 +205,12 @@ def _define_find_plan(module: ir.Module) -> Function:
             py.Py_IncRef(others[index])
             py.PyTuple_SetItem(whole, index, others[index])
         key.set(whole)
+    plans = py.PyObject_GetAttr(args[0], forever("plans"))
+    with f.when(plans.equals(0)):
+        py.release(key)
+        f.leave()
     plan = f.variable(py.look_up(plans, key))
+    py.release(plans)
     with f.when(plan.equals(0)):
         asked = f.stack(given + 1)
         asked[0] = key

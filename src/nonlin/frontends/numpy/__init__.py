@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from nonlin.backends import layout
 from nonlin.backends.layout import Ints
+from nonlin.caching import cached_property
 from nonlin.dtypes import BYTE, FLOATS, DType
 from nonlin.frontends.base import Frontend, halves
 from nonlin.frontends.direct import call_slot, ndarrays

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from nonlin.caching import cached_property
 from nonlin.frontends.direct import call_slot
 from nonlin.frontends.direct.entry import CONSTANTS, Depth, Entry, make_entry
 from nonlin.frontends.torch import autograd, devices, memory, plans
