@@ -235,3 +235,47 @@ def test_a_process_that_may_not_map_executable_memory(has_compiled):
     if "too old" in printed:
         pytest.skip("this Linux has no PR_SET_MDWE")
     assert "may not map executable memory" in printed
+
+
+@linux_only
+@pytest.mark.parametrize("caller", ["main", "thread"])
+def test_a_first_call_with_little_address_space_succeeds_or_raises(caller):
+    printed = run_python(f"""{START}
+        import resource
+        def call():
+            try:
+                y = nonlin.tanh(x)
+            except MemoryError:
+                os._exit(2)
+            resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+            os._exit(not right(y))
+        for spare in range(16, 400, {2 if IS_STRESS else 12}):
+            if os.fork() == 0:
+                used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+                resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), -1))
+                thread = threading.Thread(target=call)
+                {"call()" if caller == "main" else "thread.start(), thread.join()"}
+                os._exit(1)
+            print(spare, os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+    """)
+    statuses = dict(map(int, line.split()) for line in printed.splitlines())
+    assert set(statuses.values()) == {0, 2}, statuses
+    enough = 220 if caller == "main" else 300
+    assert not any(status for spare, status in statuses.items() if spare >= enough), statuses
+
+
+@linux_only
+def test_a_compile_that_had_no_room_can_be_tried_again():
+    run_python(f"""{START}
+        import resource
+        nonlin.relu(x)
+        used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+        resource.setrlimit(resource.RLIMIT_AS, (used + (4 << 20), -1))
+        try:
+            nonlin.tanh(x[:9])
+            raise SystemExit("LLVM ran with too little room to be safe")
+        except MemoryError as error:
+            assert "address space" in str(error)
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        assert right(nonlin.tanh(x))
+    """)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import weakref
 from collections.abc import Callable, MutableMapping
 from functools import cache, wraps
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
+from nonlin.backends.native.address_space import MIB, require_room
 from nonlin.backends.native.target import Target, host, with_llvm
 from nonlin.backends.protocol import KernelError
 
@@ -41,12 +43,14 @@ class Code:
     """Machine code, which lives as long as this object. `addresses` are those of `functions`."""
 
     def __init__(self, text: str, *functions: str, target: Target | None = None) -> None:
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
         self.addresses = with_llvm(lambda: self._compile(text, target or host(), functions))
 
     def _compile(self, text: str, target: Target, functions: tuple[str, ...]) -> list[int]:
         while _retired:
             for resource in _retired.pop():
                 resource.close()
+        require_room(8 * MIB + 100 * len(text))  # at least twice the measured peak
         try:
             llvm.check_jit_execution()
         except OSError as error:

@@ -9,9 +9,13 @@ from typing import NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 
+from nonlin.backends.native.address_space import MIB, has_room, require_room
 from nonlin.locks import fork_safe_lock, on_own_thread
 
 T = TypeVar("T")
+
+# A new thread maps its stack, and glibc maps 128 MiB to make it a malloc arena.
+_ROOM_FOR_A_THREAD = 256 * MIB
 
 _lock = fork_safe_lock()
 _holder = threading.local()
@@ -28,7 +32,9 @@ def with_llvm(action: Callable[[], T]) -> T:
             finally:
                 _holder.is_inside = False
 
-    return action() if getattr(_holder, "is_inside", False) else on_own_thread(alone)
+    if getattr(_holder, "is_inside", False):
+        return action()
+    return on_own_thread(alone) if has_room(_ROOM_FOR_A_THREAD) else alone()
 
 
 class Target(NamedTuple):
@@ -97,6 +103,7 @@ def host() -> Target:
 
 
 def _detect() -> Target:
+    require_room(MIB)
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot list them on every system
