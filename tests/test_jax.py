@@ -80,7 +80,7 @@ def test_transform(transform):
 
 def test_the_kernel_is_called_directly():
     text = jax.jit(jax.value_and_grad(total(nonlin.mish))).lower(jnp.ones(99)).compile().as_text()
-    assert text.count('custom_call_target="nonlin"') == 2
+    assert text.count('custom_call_target="nonlin_mish') == 2
     assert "callback" not in text and " copy(" not in text
 
 
@@ -227,6 +227,80 @@ def test_an_export_holds_no_address():
     assert exported.call(jnp.zeros(2)).tolist() == [0.5, 0.5]
 
 
+STEP = """
+        import pickle, jax, numpy as np
+        from jax.experimental import serialize_executable
+        values = np.linspace(-3, 3, 8, dtype="f4")
+        def step(x):
+            import nonlin
+            return jax.value_and_grad(lambda x: (nonlin.elu(x, 0.3) * nonlin.gelu(x)).sum())(x)[1]
+"""
+
+
+def test_the_persistent_cache_hits_in_another_process(tmp_path):
+    code = f"""{STEP}
+        import os, nonlin
+        if os.environ["PYTHONHASHSEED"] == "2":  # what ran before must not change a kernel's name
+            nonlin.mish.backward(values, values), nonlin.gelu(values, "tanh")
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        print(jax.jit(step)(values).tolist())
+        print([each.rpartition("/")[2] for each in events if each.endswith(("hits", "misses"))])
+    """
+    env = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_PLATFORMS": "cpu",
+    }
+    first, second = (
+        run_python(code, env={**env, "PYTHONHASHSEED": seed}).splitlines() for seed in "12"
+    )
+    assert first[1] == "['cache_misses']"
+    assert second == [first[0], "['cache_hits']"]
+
+
+def test_a_serialized_executable_runs_only_where_its_kernels_are_known(tmp_path):
+    options = {"cwd": tmp_path, "env": {"JAX_PLATFORMS": "cpu"}}
+    expected = run_python(
+        f"""{STEP}
+        compiled = jax.jit(step).lower(values).compile()
+        with open("step", "wb") as file:
+            pickle.dump(serialize_executable.serialize(compiled), file)
+        print(compiled(values).tolist())
+        """,
+        **options,
+    )
+    printed = run_python(
+        f"""{STEP}
+        def load_and_run():
+            try:
+                with open("step", "rb") as file:
+                    loaded = serialize_executable.deserialize_and_load(*pickle.load(file))
+                print(loaded(values).tolist())
+            except jax.errors.JaxRuntimeError as error:
+                print(repr(str(error)))
+        load_and_run()
+        import nonlin
+        jax.jit(nonlin.tanh)(values), jax.jit(step)(values.astype("f2"))
+        load_and_run()
+        jax.jit(step).lower(values)
+        load_and_run()
+        """,
+        **options,
+    )
+    without_nonlin, with_other_kernels, lowered = printed.splitlines()
+    for error in (without_nonlin, with_other_kernels):
+        assert "No FFI handler registered for nonlin_" in error
+    assert lowered == expected.strip()
+
+
+def test_activations_of_one_name_keep_their_own_kernels():
+    x = jnp.ones(3)
+    for op in (nonlin.ops.exp, nonlin.ops.tanh):
+        f = nonlin.activation(lambda x: op(x))  # noqa: B023
+        assert_same_bits(np.asarray(f(x)), f(np.asarray(x)))
+
+
 def test_a_sharded_array_stays_sharded():
     run_python(
         """
@@ -246,7 +320,7 @@ def test_a_sharded_array_stays_sharded():
                 (lambda x: jax.vjp(nonlin.gelu, x)[1](x)[0], nonlin.gelu.backward(values, values)),
             ]:
                 text = jax.jit(f).lower(x).compile().as_text()
-                assert '"nonlin"' in text and "all-gather" not in text and "all-reduce" not in text
+                assert '"nonlin_' in text and "all-gather" not in text and "all-reduce" not in text
                 for y in (f(x), jax.jit(f)(x)):
                     assert y.sharding.is_equivalent_to(x.sharding, 2), y.sharding
                     assert (np.asarray(y) == expected).all()

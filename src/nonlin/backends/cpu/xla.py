@@ -1,8 +1,10 @@
-"""A handler for XLA's foreign function interface that runs any job on contiguous buffers."""
+"""Handlers for XLA's foreign function interface, which run a kernel on contiguous buffers."""
 
 from __future__ import annotations
 
 import ctypes
+import struct
+from collections.abc import Sequence
 
 from llvmlite import ir
 
@@ -10,35 +12,43 @@ from nonlin.backends import threads
 from nonlin.backends.cpu.runtime import runtime
 from nonlin.backends.cpu.runtime.job import JobField
 from nonlin.backends.native.builder import Function
-from nonlin.backends.native.cpython import forever
+from nonlin.backends.native.cpython import Python, forever
 from nonlin.backends.native.jit import Code, for_the_process
 from nonlin.backends.native.loops import LoopsField, OperandField, new_loops, operand_of
 
 # The versions of xla/ffi/api/c_api.h whose structures are laid out as below, in 8-byte words.
 KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5), (0, 6))
-_EXTENSION, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 5, 10, 15  # of XLA_FFI_CallFrame
-_LIST_SIZE, _LIST_ITEMS, _ATTRIBUTE_ITEMS = 2, 4, 5
+_EXTENSION, _ARGUMENTS, _RESULTS = 1, 5, 10  # of XLA_FFI_CallFrame
+_LIST_SIZE, _LIST_ITEMS = 2, 4
 _DATA, _RANK, _DIMS = 3, 4, 5  # of XLA_FFI_Buffer
-_ARRAY_DATA = 2
 _EXTENSION_TYPE, _METADATA_QUERY, _METADATA, _VERSION = 1, 1, 3, 3
 
 
-@for_the_process
-def handler() -> int:
-    """The handler's address.
+def make_handler(kernel: Code, job: bytes, sizes: Sequence[int]) -> int:
+    """The address of a handler for one kernel, whose operands have these element sizes.
 
-    Its one attribute is the job, then each operand's element size. Its first buffer holds the
-    kernel's arguments, and every other has the shape of the first result.
+    Its first buffer holds the kernel's arguments, and every other has the first result's shape.
     """
     module = ir.Module("xla")
     f = Function(module, "handler", 1)
-    (call,) = f.args
+    words = f.constant(forever(job + struct.pack(f"{len(sizes)}q", *sizes)))
+    f.leave(f.call(_shared_handler(), f.args[0], Python(f).data(words)))
+    code = Code(str(module), "handler")
+    forever((code, kernel))  # XLA runs asynchronously, and never says when it is done with them
+    return code.addresses[0]
+
+
+@for_the_process
+def _shared_handler() -> int:
+    """handler(call frame, the job followed by each operand's element size)."""
+    module = ir.Module("xla")
+    f = Function(module, "handler", 2)
+    call, job = f.args
     with f.when(call[_EXTENSION]):
         with f.when((call[_EXTENSION][_EXTENSION_TYPE] & 0xFFFFFFFF).equals(_METADATA_QUERY)):
             call[_EXTENSION][_METADATA][_VERSION] = 1 << 32  # 0.1, the oldest that XLA accepts
             f.leave()
     given, results = call.slot(_ARGUMENTS), call.slot(_RESULTS)
-    job = call.slot(_ATTRIBUTES)[_ATTRIBUTE_ITEMS][0][_ARRAY_DATA]
     count, first = f.variable(1), results[_LIST_ITEMS][0]
     with f.count(0, first[_RANK]) as axis:
         count.set(count * first[_DIMS][axis])

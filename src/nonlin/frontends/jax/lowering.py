@@ -5,8 +5,9 @@ Either takes the task's `numbers` as an array, so that a new value need not be a
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,17 +17,18 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
 from nonlin.backends.cpu import job_of, xla
-from nonlin.backends.native.jit import Code
+from nonlin.backends.native.jit import compiled_once
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.jax import jax_private
 from nonlin.frontends.jax.rounding import held_to_the_kernels
 from nonlin.frontends.task import Task
 from nonlin.ir.interpret import FUNCTIONS, Library
+from nonlin.ir.lower import Program
+from nonlin.ir.text import digest
 
 _RENAMED = {"sigmoid": jax.lax.logistic, "rint": jnp.rint}
 
-# XLA runs asynchronously and never says when it is done with an address, so this code stays.
-_handed_to_xla: set[Code] = set()
+_ffi_targets: dict[str, None] = {}  # XLA refuses to register a name twice
 
 
 def describe_path() -> str:
@@ -103,7 +105,7 @@ def _dtypes(arrays: Any) -> list[Any]:
 
 def _kernel(ctx: Any, task: Task, avals: Any) -> Callable[..., Any] | None:
     """A function of the kernel's arguments and the arrays, if this program may call one."""
-    # An exported program must not hold an address of this process.
+    # An exported program must run without nonlin.
     if not jax_private.has_known_ffi() or jax_private.is_for_export(ctx):
         return None
     rank, is_partitioned, dtypes = (
@@ -113,24 +115,33 @@ def _kernel(ctx: Any, task: Task, avals: Any) -> Callable[..., Any] | None:
     )
     if is_partitioned is None:
         return None
-    code, job = job_of(task.program(dtypes))
-    _handed_to_xla.add(code)
-    sizes = [each.size for each in (*dtypes, *task.output_dtypes)]
-    words = np.array([*np.frombuffer(job, np.int64), *sizes], np.int64)
+    target = _ffi_target(task.program(dtypes))
 
     def call(arguments: Any, *arrays: Any) -> tuple[Any, ...]:
         results = [jax.ShapeDtypeStruct(arrays[0].shape, each.name) for each in task.output_dtypes]
-        return tuple(jax.ffi.ffi_call(_target(), results)(arguments, *arrays, job=words))
+        return tuple(jax.ffi.ffi_call(target, results)(arguments, *arrays))
 
     if rank and is_partitioned:
         call = _on_each_shard(call, rank, len(avals), len(task.output_dtypes))
     return call
 
 
-@cache
-def _target() -> str:
-    jax.ffi.register_ffi_target("nonlin", jax.ffi.pycapsule(xla.handler()), "cpu")
-    return "nonlin"
+def _ffi_target(program: Program) -> str:
+    """Register a kernel under a digest of its code, so that a compiled program holds no address.
+
+    A process that has not registered the name gets XLA's error when it loads such a program.
+    """
+    code, job = job_of(program)
+    sizes = [each.size for each in (*program.input_dtypes, *program.output_dtypes)]
+    label = re.sub(r"\W", "", program.name, flags=re.ASCII)
+    name = f"nonlin_{label}_{digest(f'{code.digest} {sizes}')}"
+
+    def register() -> None:
+        handler = jax.ffi.pycapsule(xla.make_handler(code, job, sizes))
+        jax.ffi.register_ffi_target(name, handler, "cpu")
+
+    compiled_once(_ffi_targets, name, register)
+    return name
 
 
 def _on_each_shard(call: Callable[..., Any], rank: int, inputs: int, outputs: int) -> Any:
