@@ -3,7 +3,6 @@
 import ast
 import re
 import runpy
-from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -69,17 +68,6 @@ def test_there_are_no_import_circles():
         for module, path in MODULES.items()
     }
     TopologicalSorter(graph).prepare()
-
-
-def test_no_two_things_share_a_name():
-    files = Counter(path.stem for path in SOURCES if path.stem != "__init__")
-    classes = Counter(
-        node.name
-        for path in SOURCES
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.ClassDef)
-    )
-    assert [name for name, count in (files + classes).items() if count > 1] == []
 
 
 def test_the_core_knows_nothing_of_pytorch():

@@ -26,8 +26,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
-from nonlin.models.stock import clamps_as_we_do
-from nonlin.spellings import chains
+from nonlin.models.capture import chains
+from nonlin.models.capture.trials import clamps_as_we_do
 
 
 class Formula(nn.Module):

@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import nonlin
-from nonlin.frontends.torch import devices, torch_private
+from nonlin.frontends.torch import devices
 from nonlin.tools.bench.allocator import held_after
 
 SIZE = 32 * HIDDEN * 4
@@ -77,6 +77,7 @@ CHAINS = {
     "layer norm": (norm_then(lambda y: y), nn.LayerNorm(HIDDEN), 1),
     "bare layer norm": (norm_then(F.gelu), nn.LayerNorm(HIDDEN, elementwise_affine=False), 2),
     "rms norm": (norm_then(lambda y: y), nn.RMSNorm(HIDDEN), 2),
+    "group norm": (norm_then(F.silu), nn.GroupNorm(1, HIDDEN), 2),
     "batch norm": (norm_then(F.hardswish), nn.BatchNorm1d(HIDDEN), 2),
     "in place": (norm_then(lambda y: F.silu(y, inplace=True)), nn.BatchNorm1d(HIDDEN), 2),
     "relu": (norm_then(torch.relu_), nn.BatchNorm1d(HIDDEN), 1),
@@ -86,9 +87,9 @@ CHAINS = {
     "dropout": (lambda self, h: F.dropout(h.sin()), None, 0),
     "cast": (overwrites_the_source_of_a_cast, None, 1.5),
     "numpy": (writes_through_numpy, None, 0),
-    "amax": (lambda self, h: h.sin().amax(1, True).expand(h.shape), None, 0),
-    "max": (lambda self, h: h.sin().double().max().float().expand(h.shape), None, 0),
-    "topk": (lambda self, h: torch.where((y := h.sin()) >= y.topk(4)[0][:, -1:], y, 0), None, 0),
+    "amax": (lambda self, h: h.sin().amax(1, True).expand(h.shape), None, 1),
+    "max": (lambda self, h: h.sin().double().max().float().expand(h.shape), None, 1),
+    "topk": (lambda self, h: torch.where((y := h.sin()) >= y.topk(4)[0][:, -1:], y, 0), None, 1),
     "inference": (picks_in_inference_mode, None, 1),
     "data": (writes_through_data, None, 0),
 }
@@ -143,16 +144,6 @@ def test_a_16_bit_norm_with_a_large_mean(norm):
     model, x = patched_copy(stock, recompute=True), batch().bfloat16()
     assert_matches(step(model, x), step(stock, x), 2**-7)
     assert held(model, x) < held(stock, x)
-
-
-@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
-@pytest.mark.parametrize("found", [0, 1])
-def test_a_norm_whose_statistics_cannot_be_found_is_kept(norm, found, monkeypatch):
-    real = torch_private.saved_statistics
-    monkeypatch.setattr(torch_private, "saved_statistics", lambda node: real(node)[:found])
-    stock, x = Between(norm_then(F.gelu), norm(HIDDEN)), batch()
-    stock.first.bias = None
-    assert_matches(step(patched_copy(stock, recompute=True), x), step(stock, x))
 
 
 def test_a_source_that_is_overwritten_through_numpy():

@@ -282,7 +282,7 @@ def test_patching_works_in_any_context_and_draws_no_random_numbers(context):
 def test_the_report_is_a_table_with_reasons():
     model = nn.Sequential(GatedMLP(), nn.ReLU(), nonlin.nn.Tanh())
     text = " ".join(str(nonlin.patch(model, recompute=True)).split())
-    assert "0.act 1 swapped SiLU -> one kernel" in text and "0 1 swapped GatedMLP -> " in text
+    assert "0.act 1 swapped SiLU -> one kernel" in text and "0 1 undecided GatedMLP -> " in text
     assert "1 1 left PyTorch keeps only its output" in text
     assert "2 1 left it already runs nonlin's kernels" in text
     assert "recomputed in backward" in text

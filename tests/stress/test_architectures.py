@@ -1,9 +1,13 @@
-"""Stock against patched, over tiny builds of transformers' language models."""
+"""Stock against patched, over tiny builds of transformers' language models.
+
+Every tensor that is dropped must also come back with the bits that it had.
+"""
 
 import copy
 
 import pytest
 import torch
+from support.recomputation import checked_recomputation
 from support.tools import IS_STRESS, need_module
 
 import nonlin
@@ -61,7 +65,9 @@ def differences(stock):
         floor = max(g.norm() for k, g in expected.items() if k != "output" and g is not None) / 100
         for recompute in (False, True):
             nonlin.patch(model := copy.deepcopy(stock).train(training), recompute=recompute)
-            for key, found in results(model, autocast).items():
+            with checked_recomputation():
+                ours = results(model, autocast)
+            for key, found in ours.items():
                 assert (found is None) == (expected[key] is None), key
                 if found is not None:
                     error = (found - expected[key]).norm() / max(expected[key].norm(), floor)

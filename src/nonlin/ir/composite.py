@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 
+from nonlin.caching import cached_property
 from nonlin.ir.graph import Node, fold, inputs, node, ordered, rebuild, size_limit, substitute
 from nonlin.ir.value import Operand, Value, as_real
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from nonlin.caching import cached_property
 from nonlin.dtypes import DType
 from nonlin.ir.composite import has_lowering, inline, is_elementary
 from nonlin.ir.differentiate import Slope, differentiate, settle, total

@@ -4,86 +4,100 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from nonlin.frontends.torch import devices
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models import capture, ledger, recompute
+from nonlin.models import calls
+from nonlin.models.attributes import HOOKS, INNER, PatchedAttributes
+from nonlin.models.calls import Args, Function, Kwargs
+from nonlin.models.capture.mode import Capture
+from nonlin.models.capture.steps import REALS
+from nonlin.models.recompute import tracker as trackers
+from nonlin.models.recompute.tracker import Scope, Tracker
 from nonlin.models.report import Status
-from nonlin.spellings import steps
+from nonlin.models.tracking import TrackingMode
 
 # Without gradients, a kernel repays the cost of capture only from this many elements.
 _LEAST_FOR_INFERENCE = 1 << 18
-_INNER = "_nonlin_inner"  # the forward that the instance already had, if any
-_HANDLE = "_nonlin_forward"  # finds it again if someone wraps it in turn
 
 
 class Forward:
-    """`watches` says what a ledger drops in its calls. "nothing" pauses a caller's ledger."""
+    """The `forward` of a patched module."""
 
     module: nn.Module
-    __call__: Callable[..., Any]  # see `attach`
+    status: Status
+    __call__: Function  # see `_class_for`
 
-    def start(self, captures: bool, watches: str | None, status: Status) -> None:
-        self.captures, self.watches, self.status = captures, watches, status
-        self.infers: Any = captures  # whether capture pays without gradients
-        # Each is by `training`: the first such call's steps, or 0, and if it had nothing to watch.
-        self.verdicts: dict[bool, int] = {}
-        self.idle: set[bool] = set()
+    def start(self, captures: bool, scope: Scope | None, status: Status) -> None:
+        if "status" in vars(self):
+            self.status.is_followed = False
+        self.captures, self.scope, self.status = captures, scope, status
+        self.infers = captures  # whether capture pays without gradients
+        # By `training`: how many steps the first such call fused, or 0 if PyTorch ran it.
+        self.decisions: dict[bool, int] = {}
+        self.idle: set[bool] = set()  # likewise, where a tracker found nothing to do
+        status.follow(self, self.module)
 
-    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        forward, book = _stock(module), ledger.thread.ledger
+    def run(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        forward = _stock(module)
         if _must_stand_aside():
             return forward(*args, **kwargs)
-        if self.captures and self.verdicts.get(module.training, True):
-            return self._captured(module.training, forward, args, kwargs)
-        is_idle = book is None and (self.watches == "nothing" or module.training in self.idle)
-        if is_idle or not (self.watches and is_grad_enabled()) or ledger.is_overseen():
+        if self.captures and self.decisions.get(module.training, True):
+            return self._captured(module, forward, args, kwargs)
+        outer, is_excluded = trackers.thread.tracker, self.scope is Scope.EXCLUDED
+        is_idle = outer is None and (is_excluded or module.training in self.idle)
+        if is_idle or not (self.scope and is_grad_enabled()) or trackers.has_other_owner():
             return forward(*args, **kwargs)
-        if book is not None:
-            was_paused, book.is_paused = book.is_paused, self.watches == "nothing"
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                book.is_paused = was_paused
-        book = ledger.Ledger(self.watches)
-        self.status.tally, result = book.tally, recompute.watch(book, forward, args, kwargs)
-        if not (book.chains or book.has_work):
+        tracker = outer or Tracker(self.scope)
+        was_paused, tracker.is_paused, gates = tracker.is_paused, is_excluded, tracker.gates
+        try:
+            if outer:
+                result = forward(*args, **kwargs)
+            else:
+                self.status.tally = tracker.tally
+                result = TrackingMode(tracker).run(forward, args, kwargs)
+        finally:
+            tracker.is_paused = was_paused
+        self.status.note_gate(tracker.gates > gates)
+        if not (outer or tracker.scope is Scope.EVERYTHING or tracker.has_work):
             self.idle.add(module.training)
         return result
 
-    def _captured(self, training: bool, forward: Any, args: Any, kwargs: Any) -> Any:
+    def _captured(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         with private.without_function_modes():
-            inputs = steps.tensors_in([args, kwargs])
-            is_served = bool(inputs) and all(map(steps.is_dense, inputs)) and inputs[0].numel() > 0
-            is_served = is_served and inputs[0].dtype in steps.REALS
-            is_served = is_served and devices.backend_for(inputs[0].device) is not None
-            tape = is_served and capture.Tape(inputs, self.verdicts.get(training))
-        if not tape:
+            inputs = calls.tensors_in([args, kwargs])
+            reason = _why_not_captured(module, inputs)
+        if reason:
+            if not self.decisions:
+                self.status.leave(reason)
             return forward(*args, **kwargs)
-        result, chain = tape.run(forward, args, kwargs), tape.fused
+        capture = Capture(inputs, self.decisions.get(module.training))
+        result, chain = capture.run(forward, args, kwargs), capture.fused
         if not is_grad_enabled():  # then only arithmetic can repay a capture
-            self.infers = chain and (len(chain.names) > 1 or chain.task.formula.is_transcendental)
-        # The first verdict stands, since a checkpoint's two passes must save the same tensors.
-        if training not in self.verdicts and (chain or tape.left):
-            self.verdicts[training] = max(len(tape.promises), 1) if chain else 0
-            if chain or not any(self.verdicts.values()):
-                what = chain and f"{type(self.module).__name__} -> one kernel for {chain.name}"
-                self.status.say(what or str(tape.left), is_left=not chain)
+            self.infers = bool(
+                chain and (len(chain.names) > 1 or chain.task.formula.is_transcendental)
+            )
+        # The first decision stands, since a checkpoint's two passes must save the same tensors.
+        if module.training not in self.decisions and (chain or capture.left):
+            self.decisions[module.training] = max(len(capture.terms), 1) if chain else 0
+            if chain:
+                self.status.swap(f"{type(module).__name__} -> one kernel for {chain.name}")
+            elif not any(self.decisions.values()):
+                self.status.leave(str(capture.left))
         return result
 
     # Libraries read a forward's signature, and Accelerate wraps its function.
     @property
-    def __wrapped__(self) -> Any:
-        return vars(self.module).get(_INNER) or MethodType(type(self.module).forward, self.module)
+    def __wrapped__(self) -> Function:
+        return vars(self.module).get(INNER) or MethodType(type(self.module).forward, self.module)
 
     @property
-    def __func__(self) -> Callable[..., Any]:
+    def __func__(self) -> Function:
         @functools.wraps(type(self.module).forward)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return (self if module is self.module else _stock(module))(*args, **kwargs)
@@ -95,91 +109,104 @@ class Forward:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return attach, (self.module, self.captures, self.watches)
-
-    def reduce_module(self, protocol: Any) -> tuple[Any, ...]:
-        """So that every copy of the module, even a shallow one, gets a forward of its own."""
-        state = self.module.__getstate__()
-        state = self._without_us(state) if isinstance(state, dict) else state
-        return blank, (type(self.module), self.captures, self.watches), state
-
-    def replicate(self) -> nn.Module:
-        replica: nn.Module = getattr(type(self.module), private.REPLICATE)(self.module)
-        replica.__dict__ = self._without_us(vars(replica))
-        attach(replica, self.captures, self.watches).verdicts = self.verdicts
-        return replica
-
-    def refuse_script(self) -> None:
-        raise RuntimeError("torch.jit.script cannot compile nonlin: call nonlin.unpatch first")
-
-    def _without_us(self, state: dict[str, Any]) -> dict[str, Any]:
-        own = {_HANDLE, *_METHODS, "forward" if state.get("forward") is self else ""}
-        return {key: value for key, value in state.items() if key not in own}
+    def __reduce__(self) -> tuple[object, ...]:
+        return attach, (self.module, self.captures, self.scope and self.scope.value)
 
 
-_kinds: weakref.WeakKeyDictionary[type, type[Forward]] = weakref.WeakKeyDictionary()
-_METHODS = {
-    "__reduce_ex__": "reduce_module",
-    "__prepare_scriptable__": "refuse_script",
-    private.REPLICATE: "replicate",
-}
+_classes: weakref.WeakKeyDictionary[type, type[Forward]] = weakref.WeakKeyDictionary()
 
 
-def attach(module: nn.Module, captures: bool, watches: Any, status: Any = None) -> Forward:
-    """Pickles name it, where another library has wrapped our forward."""
-    kind, held = type(module), vars(module)
-    if kind not in _kinds:
+def _class_for(kind: type[nn.Module]) -> type[Forward]:
+    """Dynamo limits the compilations of each code object, so module classes must not share one."""
 
-        def call(self: Forward, /, *args: Any, **kwargs: Any) -> Any:
-            module = self.module
-            # Every microsecond here counts against generating a token.
-            if not is_dynamo_compiling() and (
-                is_grad_enabled() or (self.infers and _is_large(args))
-            ):
-                return self.run(module, args, kwargs)
-            if _INNER in module.__dict__:
-                return module.__dict__[_INNER](*args, **kwargs)
-            return type(module).forward(module, *args, **kwargs)
+    def call(self: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        # Every microsecond here counts against generating a token.
+        if not is_dynamo_compiling() and (is_grad_enabled() or (self.infers and _is_large(args))):
+            return self.run(module, args, kwargs)
+        if INNER in module.__dict__:
+            return module.__dict__[INNER](*args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
 
-        # Dynamo limits the compilations of each code object, so classes must not share one.
+    if kind not in _classes:
         call.__code__ = call.__code__.replace()
-        _kinds[kind] = type("Forward", (Forward,), {"__call__": call})
-    if _HANDLE not in held:
-        if "forward" in held:
-            held[_INNER] = held["forward"]
-        held["forward"] = held[_HANDLE] = made = _kinds[kind]()
-        made.module = module
-        held.update({name: getattr(made, own) for name, own in _METHODS.items()})
-    ours: Forward = held[_HANDLE]
-    ours.start(captures, watches, status or Status())
-    return ours
+        _classes[kind] = type("Forward", (Forward,), {"__call__": call})
+    return _classes[kind]
+
+
+def forward_of(module: nn.Module) -> Forward | None:
+    """Ours, even if another library has wrapped it since."""
+    attributes = vars(module)
+    found = attributes.ours() if isinstance(attributes, PatchedAttributes) else None
+    return found if isinstance(found, Forward) else None
+
+
+def attach(
+    module: nn.Module, captures: bool, scope: str | None, status: Status | None = None
+) -> Forward:
+    """Patch one module. Pickles name this, where another library has wrapped our forward."""
+    if (forward := forward_of(module)) is None:
+        attributes = module.__dict__ = PatchedAttributes(vars(module))
+        if "forward" in attributes:
+            attributes[INNER] = attributes["forward"]
+        forward = attributes["forward"] = _class_for(type(module))()
+        forward.module, attributes.ours = module, weakref.ref(forward)
+        hooks: tuple[Function, ...] = _reduce, _refuse_script, _replicate
+        attributes.update(
+            {n: MethodType(hook, module) for n, hook in zip(HOOKS, hooks, strict=True)}
+        )
+    forward.start(captures, Scope(scope) if scope else None, status or Status())
+    return forward
 
 
 def detach(module: nn.Module) -> None:
-    held = vars(module)
-    if _HANDLE in held:
-        held[_HANDLE].start(False, None, Status())
-        if held.get("forward", held[_HANDLE]) is held[_HANDLE]:  # or else a wrapper still calls it
-            for name in ("forward", _HANDLE, *_METHODS):
-                held.pop(name, None)
-            if _INNER in held:
-                held["forward"] = held.pop(_INNER)
-    held.pop("_nonlin_swap", None)
-    held.update({k: v.original for k, v in held.items() if isinstance(v, SwappedFunction)})
+    attributes = vars(module)
+    if forward := forward_of(module):
+        forward.start(False, None, Status())
+    # A wrapper that still calls our forward needs the entries too.
+    if isinstance(attributes, PatchedAttributes) and (not forward or attributes.has_our_forward()):
+        attributes = module.__dict__ = attributes.copy()
+    attributes.pop("_nonlin_swap", None)
+    attributes.update(
+        {k: v.original for k, v in attributes.items() if isinstance(v, SwappedFunction)}
+    )
 
 
-def blank(kind: type[nn.Module], captures: bool, watches: str | None) -> nn.Module:
+def blank(kind: type[nn.Module], captures: bool, scope: str | None) -> nn.Module:
     """An empty patched module, for pickle to fill."""
-    return attach(object.__new__(kind), captures, watches).module
+    return attach(object.__new__(kind), captures, scope).module
+
+
+def _reduce(module: nn.Module, protocol: int) -> str | tuple[object, ...]:
+    """So that a copy or a pickle of the module is patched too."""
+    forward = forward_of(module)
+    if forward is None:
+        return object.__reduce_ex__(module, protocol)
+    state = module.__getstate__()
+    if isinstance(state, dict):
+        state = dict(state)
+        if "forward" in state and vars(module)["forward"] is forward:
+            state[INNER] = state.pop("forward")
+    return blank, (type(module), forward.captures, forward.scope and forward.scope.value), state
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
+    if forward := forward_of(module):
+        attach(replica, forward.captures, forward.scope).decisions = forward.decisions
+    return replica
+
+
+def _refuse_script(module: nn.Module) -> None:
+    raise RuntimeError("torch.jit.script cannot compile nonlin: call nonlin.unpatch first")
 
 
 class SwappedFunction:
     """Where a module that release 0.1 pickled holds an activation function, `original`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (_must_stand_aside() or ledger.is_overseen() or ledger.thread.ledger):
-            return recompute.watch(ledger.Ledger("calls"), self.original, args, kwargs)
+        if not (_must_stand_aside() or trackers.has_other_owner() or trackers.thread.tracker):
+            return TrackingMode(Tracker(Scope.FUNCTIONS)).run(self.original, args, kwargs)
         return self.original(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -195,16 +222,31 @@ class SwappedFunction:
         return hash(self.original)
 
 
-def _is_large(args: tuple[Any, ...]) -> bool:
+def _why_not_captured(module: nn.Module, inputs: list[Tensor]) -> str | None:
+    """Why this call is PyTorch's, whatever the module does. A later one may not be."""
+    if not (inputs and all(map(calls.is_dense, inputs)) and inputs[0].dtype in REALS):
+        return "its input is not a plain tensor of floats"
+    if not inputs[0].numel():
+        return "its input is empty"
+    if devices.backend_for(inputs[0].device) is None:
+        return f"it has no kernels on {inputs[0].device}"
+    if private.has_node_hooks(module):
+        return "a hook from register_backward_hook needs PyTorch's own autograd nodes"
+    return None
+
+
+def _is_large(args: Args) -> bool:
     count = args[0].numel() if args and type(args[0]) is Tensor else 0
     return type(count) is int and count >= _LEAST_FOR_INFERENCE  # a tracer's is a tensor
 
 
-def _stock(module: nn.Module) -> Any:
+def _stock(module: nn.Module) -> Function:
     # Dynamo would rebuild a bound method as `module.forward`, which is ours.
-    return module.__dict__.get(_INNER) or functools.partial(type(module).forward, module)
+    return module.__dict__.get(INNER) or functools.partial(type(module).forward, module)
 
 
 def _must_stand_aside() -> bool:
-    is_traced = not private.CAN_REWIRE or is_compiling() or private.is_jit_tracing()
-    return bool(is_traced or ledger.is_transformed() or private.is_dynamo_active())
+    if private.MISSING_FOR_PATCH or is_compiling() or private.is_jit_tracing():
+        return True
+    records_nothing = is_inference_mode_enabled() and is_grad_enabled()
+    return records_nothing or trackers.in_transform() or private.is_dynamo_active()

@@ -7,18 +7,19 @@ from typing import Any
 from torch import nn
 
 from nonlin.models import forwards, patching
+from nonlin.models.recompute.tracker import Scope
 
 
 def revive(kind: type[nn.Module], captures: bool, gates: Any, recomputes: bool) -> nn.Module:
-    watches = "chains" if recomputes else "products" if gates else None
-    module = forwards.blank(kind, captures, watches)
+    scope = Scope.EVERYTHING if recomputes else Scope.GATES if gates else None
+    module = forwards.blank(kind, captures, scope)
     if recomputes:
         _keep_exclusions(module, set())
     return module
 
 
 def _keep_exclusions(module: nn.Module, seen: set[int]) -> None:
-    """An excluded activation was stored as a stock one, which a ledger would now reach."""
+    """An excluded activation was stored as a stock one, which a tracker would now reach."""
 
     def fill(state: Any) -> None:
         del vars(module)["__setstate__"]
@@ -30,6 +31,6 @@ def _keep_exclusions(module: nn.Module, seen: set[int]) -> None:
     elif id(module) not in seen:
         seen.add(id(module))
         if patching.has_stock_activation(module):
-            forwards.attach(module, False, "nothing")
+            forwards.attach(module, False, Scope.EXCLUDED)
         for child in module.children():
             _keep_exclusions(child, seen)

@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 import nonlin.nn
-from nonlin.frontends.torch.torch_private import children_of
+from nonlin.frontends.torch.torch_private import MISSING_FOR_PATCH, children_of
 from nonlin.models import forwards
-from nonlin.models.report import KEEPS_OUTPUT, Report, Status
-from nonlin.spellings import steps
+from nonlin.models.capture import steps
+from nonlin.models.recompute.tracker import Scope
+from nonlin.models.report import KEEPS_OUTPUT, UNDECIDED, Report, Status
 
 _TORCH_CLASSES = tuple(getattr(nn, name) for name in nonlin.nn.__all__ if hasattr(nn, name))
 _KEEP_OUTPUT = {"relu", "sigmoid", "tanh", nn.ReLU, nn.Sigmoid, nn.Tanh}
@@ -44,42 +45,46 @@ def patch(
     excluded, report = _excluded(exclude, paths), Report()
     unpatch(model)
     why_not = {m: "excluded" if (m, "") in excluded else _why_unwrappable(m) for m in paths}
-    captured, watches = set(), dict[nn.Module, str]()
-
-    def note(module: nn.Module, detail: str, why_left: str | None, attribute: str = "") -> None:
-        details = report.skipped if why_left else report.swapped
-        details.update((_join(path, attribute), why_left or detail) for path in paths[module])
+    statuses = {module: Status(report, paths[module]) for module in paths}
+    captured, scopes = set(), dict[nn.Module, Scope]()
 
     for module in filter(_may_be_activation, paths):
-        doubt = "" if type(module) in _TORCH_CLASSES else ", if its first call is elementwise"
-        reason = why_not[module] or _why_left(module)
-        note(module, f"{type(module).__name__} -> one kernel{doubt}", reason)
-        captured.update([] if reason else [module])
-    for module in paths:
+        doubt = "" if type(module) in _TORCH_CLASSES else f"{UNDECIDED} is elementwise"
+        if reason := why_not[module] or _why_left(module):
+            statuses[module].leave(reason)
+        else:
+            statuses[module].swap(f"{type(module).__name__} -> one kernel{doubt}")
+            captured.add(module)
+    for module, status in statuses.items():
         for name, function in _activation_functions(module).items():
             reason = "excluded" if (module, name) in excluded else why_not[module]
             reason = reason or (KEEPS_OUTPUT if function in _KEEP_OUTPUT else None)
-            note(module, f"{function} -> one kernel", reason, name)
+            own = [_join(path, name) for path in paths[module]]
+            details = report.skipped if reason else report.swapped
+            details.update(dict.fromkeys(own, reason or f"{function} -> one kernel"))
+            status.function_paths += own
             if reason == "excluded":
-                watches[module] = "nothing"
+                scopes[module] = Scope.EXCLUDED
             elif reason is None:
-                watches.setdefault(module, "products" if fuse else "calls")
+                scopes.setdefault(module, Scope.GATES if fuse else Scope.FUNCTIONS)
         gates = [child for _, child in children_of(module) if child in captured]
-        has_gate = any(not [*each.parameters(), *each.buffers()] for each in gates)
+        has_gate = any(not [*gate.parameters(), *gate.buffers()] for gate in gates)
         if fuse and has_gate and not (why_not[module] or _is_torchs(type(module))):
-            watches.setdefault(module, "products")
+            scopes.setdefault(module, Scope.GATES)
             what = "a product with its activation keeps what swiglu would"
-            note(module, f"{type(module).__name__} -> {what}", None)
-    for module in (outermost := [model] * recompute):
-        if not why_not[module] and watches.get(module) != "nothing":
-            watches[module] = "chains"
+            status.gate = f"{type(module).__name__} -> {what}"
+            status.swap(f"{status.gate}{UNDECIDED} has one")
+    outermost = [model] if recompute else []
+    for module in outermost:
+        if not why_not[module] and scopes.get(module) is not Scope.EXCLUDED:
+            scopes[module] = Scope.EVERYTHING
             report.recomputed_in.append(paths[module][0])
         elif (module, "") not in excluded:
-            outermost += [each for _, each in children_of(module) if each not in outermost]
-    for module in paths:
-        is_paused = watches and (module, "") in excluded and not _why_unwrappable(module)
-        if (what_for := "nothing" if is_paused else watches.get(module)) or module in captured:
-            forwards.attach(module, module in captured, what_for, Status(report, paths[module]))
+            outermost += [child for _, child in children_of(module) if child not in outermost]
+    for module, status in statuses.items():
+        is_paused = scopes and (module, "") in excluded and not _why_unwrappable(module)
+        if (scope := Scope.EXCLUDED if is_paused else scopes.get(module)) or module in captured:
+            forwards.attach(module, module in captured, scope, status)
     return report
 
 
@@ -117,6 +122,8 @@ def _why_left(module: nn.Module) -> str | None:
 
 def _why_unwrappable(module: nn.Module) -> str | None:
     kind = type(module)
+    if MISSING_FOR_PATCH:
+        return f"this PyTorch lacks {MISSING_FOR_PATCH[0]}"
     if isinstance(module, torch.jit.ScriptModule):
         return "it is compiled by TorchScript"
     if (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):

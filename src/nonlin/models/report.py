@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from nonlin.locks import fork_safe_lock
 from nonlin.printing import table
 
 KEEPS_OUTPUT = "PyTorch keeps only its output, which the next layer can share"
+UNDECIDED = ", if its first call"  # how a detail says that only a call can tell
 _LOCK = fork_safe_lock()
+
+# For each tensor of a forward pass: the action, a detail and its bytes.
+Tally: TypeAlias = list[tuple[str, str, int]]
 
 
 class LeftAlone(Exception):
@@ -44,13 +49,18 @@ class Report:
         groups = defaultdict(list)
         for action, details in (("swapped", self.swapped), ("left", self.skipped)):
             for path, detail in details.items():
-                groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", path), action, detail].append(path)
+                pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+                groups[pattern, "undecided" if UNDECIDED in detail else action, detail].append(path)
         rows = [
             (pattern if len(paths) > 1 else paths[0] or "(model)", len(paths), *rest)
             for (pattern, *rest), paths in groups.items()
         ]
         lines = [table(("module", "count", "action", "detail"), rows), ""] if rows else []
-        lines.append(f"{len(self.swapped)} swapped, {len(self.skipped)} left.")
+        undecided = sum(UNDECIDED in detail for detail in self.swapped.values())
+        counts = f"{len(self.swapped) - undecided} swapped, {len(self.skipped)} left"
+        lines.append(
+            f"{counts}, {undecided} undecided until called." if undecided else f"{counts}."
+        )
         if self.recomputed_in:
             paths = ", ".join(path or "(model)" for path in self.recomputed_in)
             lines.append(f"Cheap tensors are recomputed in backward for calls of {paths}.")
@@ -68,20 +78,47 @@ class Report:
 
 
 class Status:
-    """What is known of the part at these paths. The report follows what its calls find."""
+    """What is known of the module at these paths. The report follows what its calls find."""
 
     def __init__(self, report: Report | None = None, paths: Sequence[str] = ()) -> None:
         self.report, self.paths = report or Report(), paths
-        # For each tensor of the last pass: the action, a detail and its bytes.
-        self.tally: list[tuple[str, str, int]] = []
+        self.function_paths: list[str] = []  # of the activation functions that it holds
+        self.gate: str | None = None  # what to say if it multiplies by its activation
+        self.tally: Tally = []
+
+    def swap(self, detail: str) -> None:
+        self._move(self.paths, swapped=detail)
+
+    def leave(self, reason: str) -> None:
+        self._move(self.paths, skipped=reason)
+
+    def note_gate(self, has_gate: bool) -> None:
+        """After a call. A module with no such product is not listed at all."""
+        if self.gate:
+            self._move(self.paths, swapped=self.gate if has_gate else None)
+            self.gate = None if has_gate else self.gate
+
+    def follow(self, forward: object, module: object) -> None:
+        """Our forward is freed before its module only if another has taken its place."""
+        alive = weakref.ref(module)
         self.report._statuses.append(self)
 
-    def say(self, detail: str, *, is_left: bool) -> None:
+        def replaced(_: object) -> None:
+            if alive() is not None and self.is_followed:
+                report, reason = self.report, "something else has replaced its forward"
+                paths = [p for p in (*self.paths, *self.function_paths) if p in report.swapped]
+                self._move(paths, skipped=reason)
+                report.recomputed_in = [p for p in report.recomputed_in if p not in self.paths]
+
+        self.is_followed, self._forward = True, weakref.ref(forward, replaced)
+
+    def _move(
+        self, paths: Sequence[str], swapped: str | None = None, skipped: str | None = None
+    ) -> None:
         """In new dicts, since a loop or a copy may hold the old ones."""
-        report = self.report
         with _LOCK:
-            swapped, skipped = report.swapped.copy(), report.skipped.copy()
-            for path in self.paths:
-                (swapped if is_left else skipped).pop(path, None)
-                (skipped if is_left else swapped)[path] = detail
-            report.swapped, report.skipped = swapped, skipped
+            for name, detail in (("swapped", swapped), ("skipped", skipped)):
+                old = getattr(self.report, name)
+                if any(old.get(path) != detail for path in paths):
+                    new = old | dict.fromkeys(paths, detail)
+                    setattr(self.report, name, {p: d for p, d in new.items() if d is not None})

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
 
 from nonlin.frontends.leanings import Leanings
+
+T = TypeVar("T", bound=Tensor)
 
 LEANINGS = Leanings("PyTorch", "torch")
 _find, _symbol = LEANINGS.find, partial(LEANINGS.symbol, Path(torch.__file__).parent / "lib")
 _SLOWER = "calls take some microseconds longer"
 _REPLAYED = "transforms and compilers get standard operators"
 _KEPT = "patched models run their own code"
+_SLOWER_AND_KEPT = f"{_SLOWER}, and {_KEPT}"
 
 
 def _yes(*_: Any) -> bool:
@@ -24,24 +29,27 @@ def _yes(*_: Any) -> bool:
 
 
 # Who is watching. Where we cannot tell, we take it that someone is.
-dispatch_modes = _find("_C._len_torch_dispatch_stack", _SLOWER) or _yes
+dispatch_modes = _find("_C._len_torch_dispatch_stack", _SLOWER_AND_KEPT) or _yes
 in_function_mode = _find("_C._is_torch_function_mode_enabled", _SLOWER) or _yes
 is_jit_tracing = _find("_C._is_tracing", _SLOWER) or torch.jit.is_tracing  # type: ignore[attr-defined]
-in_functorch = _find("_C._are_functorch_transforms_active", _SLOWER) or _yes
+in_functorch = _find("_C._are_functorch_transforms_active", _SLOWER_AND_KEPT) or _yes
 without_function_modes = (
-    _find("_C.DisableTorchFunction", "function modes see allocations") or nullcontext
+    _find("_C.DisableTorchFunction", f"function modes see allocations, and {_KEPT}") or nullcontext
 )
 _has_key = _find("_C._dispatch_tls_is_dispatch_key_included", _SLOWER)
 _key = _find("_C.DispatchKey.PreDispatch", _SLOWER)
 is_pre_dispatch = partial(_has_key, _key) if _has_key and _key else _yes
 DUAL_LEVEL = vars(torch.autograd.forward_ad), "_current_level"  # -1 outside forward mode
-_find("autograd.forward_ad._current_level", _SLOWER)
+_find("autograd.forward_ad._current_level", _SLOWER_AND_KEPT)
 
 _levels = _find("_C._functorch.get_interpreter_stack", _REPLAYED)
 _functionalize = _find("_C._functorch.TransformType.Functionalize", _REPLAYED)
 is_legacy_batch = _find("_C._functorch.is_legacy_batchedtensor", _REPLAYED)
 forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", _REPLAYED)
-outside_functorch = _find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack", _REPLAYED)
+outside_functorch = _find(
+    "_functorch.pyfunctorch.temporarily_clear_interpreter_stack",
+    f"calls inside torch.func keep their inputs, and {_KEPT}",
+)
 _fake = _find("_subclasses.FakeTensor", _REPLAYED)
 TRACED = _fake, _find("_subclasses.functional_tensor.FunctionalTensor", _REPLAYED)
 CAN_TRANSFORM = all((_levels, _functionalize, is_legacy_batch, forward_mode, *TRACED))
@@ -49,7 +57,7 @@ CAN_TRANSFORM = all((_levels, _functionalize, is_legacy_batch, forward_mode, *TR
 _find("_C._FunctionBase.apply", _SLOWER)
 exchange_table = _find("Tensor.__dlpack_c_exchange_api__", _SLOWER)
 empty_quantized = _find("_empty_affine_quantized", "quantized tensors take an extra pass")
-_base = _find("Tensor._base", "training in place makes a copy")
+_base = _find("Tensor._base", f"training in place makes a copy, and {_KEPT}")
 # PyTorch's own threads: a second pool would spin against them.
 PARALLEL_FOR = _symbol("torch_cpu", "large calls are slower", "torch_parallel_for")
 c_function = partial(_symbol, "torch_cpu", _SLOWER)
@@ -58,7 +66,6 @@ _WRAP_ON_WINDOWS = "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"
 WRAP_HANDLE = _symbol("torch_python", _SLOWER, _WRAP, _WRAP_ON_WINDOWS)
 
 _find("Tensor._version", _KEPT)
-without_autocast = _find("_C._DisableAutocast", _KEPT)
 without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", _KEPT)
 next_node_number = _find("_C._autograd._get_sequence_nr", _KEPT)
 _default_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _KEPT)
@@ -66,10 +73,23 @@ _frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _KEPT)
 _find("_C._FunctionBase._sequence_nr", _KEPT)
 _find("_C._FunctionBase._raw_saved_tensors", _KEPT)
 _find("_C._autograd.SavedTensor.data", _KEPT)
-_find("Tensor._use_count", _KEPT)
+without_subclass_functions = _find("_C.DisableTorchFunctionSubclass", _KEPT)
+without_python_dispatch = _find("_C._DisableTorchDispatch", _KEPT)
+with_dispatch_keys = _find("_C._ForceDispatchKeyGuard", _KEPT)
+_included_keys = _find("_C._dispatch_tls_local_include_set", _KEPT)
+_excluded_keys = _find("_C._dispatch_tls_local_exclude_set", _KEPT)
+_make_wrapper = _find("Tensor._make_wrapper_subclass", _KEPT)
+_refuse_pointer = _find("_C._set_throw_on_mutable_data_ptr", _KEPT)
+share_memory = _find("_functionalize_unsafe_set", _KEPT)  # gives a wrapper another's storage
+map_instances = _find("utils._pytree.tree_map_only", _KEPT)
+_global_hooks = _find("nn.modules.module._global_backward_hooks", _KEPT)
+_find("nn.Module._get_backward_hooks", _KEPT)
 _swap = _find("_C._swap_tensor_impl", _KEPT)
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
-CAN_REWIRE = bool(_base) and _KEPT not in LEANINGS.missing.values()
+# The names that `patch` cannot do without, and that this PyTorch lacks.
+MISSING_FOR_PATCH = [name for name, cost in LEANINGS.missing.items() if _KEPT in cost]
+
+SavedTensorHooks: TypeAlias = tuple[Callable[[Tensor], object], Callable[[Any], Tensor]]
 
 
 def in_forward_mode() -> bool:
@@ -98,13 +118,29 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _default_hooks(True) is not None
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    hooks: SavedTensorHooks | None = _default_hooks(True)
+    return hooks
+
+
+def dispatch_keys() -> tuple[object, object]:
+    """Those that this thread adds to every call, and those that it takes away."""
+    return _included_keys(), _excluded_keys()
+
+
+def has_node_hooks(module: torch.nn.Module) -> bool:
+    """Whether `register_backward_hook` will put a hook on the last autograd node of its call."""
+    return bool((module._backward_hooks or _global_hooks) and module._get_backward_hooks()[1])
 
 
 def is_dynamo_active() -> bool:
     """True also between the graphs of a compiled function."""
     return bool(_frame_callback())
+
+
+def is_compiled_entry(frame: FrameType) -> bool:
+    """Whether it is the wrapper by which a function from `torch.compile` is entered."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
 
 
 def saved_slots(node: Any) -> list[Any]:
@@ -118,21 +154,25 @@ def _slot_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def saved_statistics(node: Any) -> list[Any]:
-    """What a fused norm worked out beside its result: the mean if any, then 1 / deviation."""
-    return [
-        getattr(node, f"_saved_result{n}") for n in (1, 2) if hasattr(node, f"_saved_result{n}")
-    ]
+def make_wrapper(
+    kind: type[T],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> T:
+    """An instance of a subclass, with no memory. Native code that asks for it gets an error."""
+    wrapper: T = _make_wrapper(kind, shape, strides, offset, dtype=dtype, device=device)
+    _refuse_pointer(wrapper)
+    return wrapper
 
 
-def is_held_natively(tensor: torch.Tensor) -> bool:
-    with without_function_modes():
-        return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
-
-
-def become(stand_in: torch.Tensor, real: torch.Tensor) -> None:
-    """The first object turns into the second tensor, graph and all. The second is spent."""
-    _swap(stand_in, real)
+def swap_tensors(first: Tensor, second: Tensor) -> None:
+    """Each object turns into the other, graph and all. The public one refuses a tensor in use."""
+    _swap(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
 
 
 def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:

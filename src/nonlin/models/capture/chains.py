@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch.plans import TO_TORCH
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node, size_limit
 from nonlin.ir.value import Value, as_real
+from nonlin.models.capture.steps import NAMES, REALS, Step, Term
 from nonlin.spellings import translate
-from nonlin.spellings.steps import NAMES, REALS, Step, Term
 
 # For each step: its result's dtype, and its operands, as earlier lines or ~i for the ith leaf.
 Lines = tuple[tuple[Step, torch.dtype, tuple[int, ...]], ...]
@@ -39,21 +37,13 @@ class Chain:
         self.lines: Lines = tuple(
             (t.step, t.dtype, tuple([places[id(each)] for each in t.operands])) for t in terms
         )
-        self.terms = terms
         self.names = [term.step.name for term in terms]
         self.name = ", ".join(dict.fromkeys(self.names))
         self.numbers = [each for term in terms for each in term.numbers]
-        is_double = any(torch.float64 in (term.dtype, term.step.computes) for term in terms)
+        is_double = any(term.dtype is torch.float64 for term in terms)
         compute = torch.float64 if is_double else torch.float32
         formula, scalars = formula_of(self.lines, compute), tuple(map(float, self.numbers))
         self.task: Any = formula and Task(formula, scalars, REALS[compute], (REALS[last.dtype],))
-
-
-def as_term(task: Task, name: str, operands: Sequence[Any]) -> Term:
-    """A whole kernel, as one step of a longer chain."""
-    marks = (Tensor,) * len(operands) + (float,) * len(task.scalars)
-    step = Step(task.formula.at, name, marks, computes=TO_TORCH[task.dtype])
-    return Term(step, operands, task.scalars, TO_TORCH[task.output_dtypes[0]])
 
 
 @lru_cache(maxsize=512)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,43 +11,62 @@ import torch
 from torch import Tensor
 
 from nonlin.caching import remember
-from nonlin.frontends.torch import torch_private as private
+from nonlin.models.calls import Args, Function, Kwargs, autocast_dtype, unobserved
+from nonlin.models.capture.chains import Chain
+from nonlin.models.capture.steps import Term
 from nonlin.models.report import LeftAlone
-from nonlin.spellings.chains import Chain
-from nonlin.spellings.steps import Term
 
 
-class Habits(NamedTuple):
+class StepResult(NamedTuple):
+    """What one step gives."""
+
+    dtype: torch.dtype
+    requires_grad: bool
+    keeps_layout: bool  # or else it is contiguous
+
+
+class SavedTensorProfile(NamedTuple):
+    """What PyTorch's backward needs of a chain."""
+
     reached: tuple[bool, ...]  # for each tensor, whether a gradient comes to it
     kept: tuple[bool, ...]  # and whether backward needs it
     held: int  # bytes an element that backward needs, beside parameters and the result
-    keeps_layout: bool
 
 
-_known: dict[Any, Any] = {}
+_results: dict[Hashable, StepResult] = {}
+_profiles: dict[Hashable, SavedTensorProfile] = {}
 
 
-def result_dtype(term: Term, device: torch.device) -> Any:
-    key = term.step, _setting(device), *[(each.dtype, each.dim() > 0) for each in term.operands]
-    if key in _known:
-        return _known[key]
-    with unseen(), torch.no_grad():
-        samples = [_sample(each, device) for each in term.operands]
-        result = term.step.call(term.step.function, samples, term.numbers)
-    return remember(_known, key, getattr(result, "dtype", None))
+def step_result(term: Term, device: torch.device) -> StepResult:
+    """The term's operands are tensors."""
+    has_grad = torch.is_grad_enabled()
+    kinds = [(t.dtype, t.dim() > 0, t.requires_grad and has_grad) for t in term.operands]
+    key = term.step, _setting(device), *kinds, *term.numbers  # PyTorch refuses some numbers
+    if known := _results.get(key):
+        return known
+    with _trial(Tensor.detach):
+        pairs = zip(term.operands, kinds, strict=True)
+        samples = [_sample(t, device).requires_grad_(kind[2]).clone() for t, kind in pairs]
+        made = term.step.call(term.step.function, samples, term.numbers)
+    if not isinstance(made, Tensor):
+        raise LeftAlone(f"not an elementwise formula: it uses {term.step.name}")
+    found = StepResult(made.dtype, made.requires_grad, made.stride()[:1] != (2,))
+    return remember(_results, key, found)
 
 
-def cast_dtype(func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
+def cast_dtype(
+    func: Function, args: Args, kwargs: Kwargs, device: torch.device
+) -> torch.dtype | None:
     """None if the call does more than cast."""
     if kwargs.keys() & {"memory_format", "copy"} or any(each is True for each in args):
         return None
-    with unseen():
+    with unobserved():
         made = func(*[_sample(t, device) if isinstance(t, Tensor) else t for t in args], **kwargs)
     return made.dtype if isinstance(made, Tensor) and made.device == device else None
 
 
-def habits(chain: Chain, shape: Any, device: torch.device) -> Habits:
-    """Without gradients, they are those of a call in which the full-sized tensors need one."""
+def profile(chain: Chain, shape: Sequence[int], device: torch.device) -> SavedTensorProfile:
+    """Without gradients, it is that of a call in which the full-sized tensors need one."""
     full, needs = [t.shape == shape for t in chain.leaves], [t.requires_grad for t in chain.leaves]
     needs = needs if any(needs) else full
     key = (
@@ -57,11 +76,12 @@ def habits(chain: Chain, shape: Any, device: torch.device) -> Habits:
         *needs,
         *[(t.dtype, not t.shape) for t in chain.leaves],
     )
-    found: Habits = _known.get(key) or remember(_known, key, _try(chain, full, needs, device))
-    return found
+    return _profiles.get(key) or remember(_profiles, key, _try(chain, full, needs, device))
 
 
-def _try(chain: Chain, full: list[bool], needs: list[bool], device: torch.device) -> Habits:
+def _try(
+    chain: Chain, full: list[bool], needs: list[bool], device: torch.device
+) -> SavedTensorProfile:
     saved: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -82,7 +102,7 @@ def _try(chain: Chain, full: list[bool], needs: list[bool], device: torch.device
         if result.requires_grad:
             result.sum().backward()
         reached = tuple(each.grad is not None for each in leaves)
-    return Habits(reached, kept, sum(sizes.values()), result.stride()[:1] != (2,))
+    return SavedTensorProfile(reached, kept, sum(sizes.values()))
 
 
 @cache
@@ -100,26 +120,13 @@ def _sample(like: Any, device: torch.device, side: int = 2) -> Tensor:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
-    """A checkpoint's two passes must show a mode the same operators."""
-    modes = private.without_dispatch_modes() if private.dispatch_modes() else nullcontext()
-    with private.without_function_modes(), modes:
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            yield
-
-
-@contextmanager
 def _trial(pack: Callable[[Tensor], Tensor]) -> Iterator[None]:
     try:
-        with unseen(), torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
+        with unobserved(), torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
                 yield
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise LeftAlone(f"a trial of its steps raised: {error}") from error
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def _setting(device: torch.device) -> tuple[Any, ...]:

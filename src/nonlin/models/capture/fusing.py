@@ -1,0 +1,122 @@
+"""Elementwise steps as one kernel each way, where that keeps no more than PyTorch would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nonlin.backends import layout
+from nonlin.frontends.recipe import wanted_by
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import FRONTEND, autograd, plans
+from nonlin.frontends.torch import torch_private as private
+from nonlin.ir.definition import MAX_ARGUMENTS
+from nonlin.models.capture import trials
+from nonlin.models.capture.chains import Chain
+from nonlin.models.capture.steps import REALS, Term
+from nonlin.models.lazy import TensorType
+from nonlin.models.recompute import tracker as trackers
+from nonlin.models.report import KEEPS_OUTPUT, LeftAlone
+
+
+def result_type(term: Term, device: torch.device) -> TensorType:
+    """What PyTorch would give for a step on tensors. It raises LeftAlone if that is in doubt."""
+    result, tensors = trials.step_result(term, device), term.operands
+    if not term.step.can_give(result.dtype):
+        raise LeftAlone(f"not an elementwise formula: it uses {term.step.name}")
+    try:
+        shape = layout.broadcast_shape(term.step.name, [tensor.shape for tensor in tensors])
+    except ValueError:
+        raise LeftAlone("its shapes do not broadcast") from None
+    order: Sequence[int] = range(len(shape), 0, -1)
+    if result.keeps_layout and not all(tensor.is_contiguous() for tensor in tensors):
+        order = next((tensor.stride() for tensor in tensors if tensor.shape == shape), [0])
+        if 0 in order or not all(_lies_in_order(tensor, order) for tensor in tensors):
+            raise LeftAlone("its tensors differ in layout")
+    return TensorType(
+        shape, layout.dense_strides(shape, order), result.dtype, 0, result.requires_grad
+    )
+
+
+def _lies_in_order(tensor: Tensor, order: Sequence[int]) -> bool:
+    axes = zip(order[len(order) - tensor.dim() :], tensor.stride(), tensor.shape, strict=True)
+    strides = [stride for _, stride, size in sorted(axes) if size > 1 and stride]
+    return strides == sorted(set(strides))
+
+
+class Kernel:
+    """A chain that is worth a kernel. Making one changes nothing, and may raise LeftAlone."""
+
+    def __init__(self, chain: Chain, result: TensorType, device: torch.device) -> None:
+        if chain.task is None or any(leaf.dtype not in REALS for leaf in chain.leaves):
+            raise LeftAlone("it takes booleans, or uses an option that nonlin lacks")
+        if len(chain.leaves) > MAX_ARGUMENTS:
+            raise LeftAlone(f"it reads more than {MAX_ARGUMENTS} tensors")
+        if any(name.startswith("cl") for name in chain.names) and not trials.clamps_as_we_do():
+            raise LeftAlone("this PyTorch's clamp has another gradient")
+        self.chain, self.profile = chain, trials.profile(chain, result.shape, device)
+        wanted = wanted_by(self.profile.reached)
+        self.is_masked = bool(wanted) and chain.task.formula.masked(wanted) is not None
+        full = [leaf for leaf in chain.leaves if leaf.shape == result.shape]
+        ours = 0 if self.is_masked else sum(leaf.dtype.itemsize for leaf in full)
+        if not self.profile.held:
+            raise LeftAlone(KEEPS_OUTPUT)
+        if ours > self.profile.held or not full:
+            raise LeftAlone("PyTorch keeps less for backward than one kernel would")
+        # The kernel's result is laid out as the first full-sized tensor is.
+        self._model = [leaf.shape for leaf in chain.leaves].index(full[0].shape)
+        self._strides = result.strides
+
+    def run(self, tensors: list[Tensor], *, inplace: bool = False) -> Tensor | None:
+        """None if PyTorch's result would have another layout. Function modes must be off."""
+        task, tracker, model = self.chain.task, trackers.current(), tensors[self._model]
+        if not inplace and (0 in model.stride() or not _lies_in_order(model, self._strides)):
+            return None
+        for index, tensor in enumerate(tensors if plans.needs_gradient(tensors) else ()):
+            if not self.profile.reached[index]:
+                tensors[index] = tensor = tensor.detach()
+            # The model is free to overwrite what PyTorch would not have kept.
+            if not (inplace or self.is_masked or self.profile.kept[index]):
+                tensors[index] = tensor.clone()
+                if tracker and tracker.scope is trackers.Scope.EVERYTHING:
+                    tracker.record_copy(tensors[index], original := tracker.operands([tensor]))
+                    tracker.release(original)
+        first_node = private.next_node_number()
+        operands = tracker.operands(tensors) if tracker else None
+        if inplace:
+            if trackers.thread.tracker:
+                trackers.thread.tracker.before_write(tensors[0])
+            FRONTEND.evaluate_into(task, tensors, result := tensors[0], inplace=True)
+        else:
+            result = autograd.evaluate(task, tensors)[0]
+        if tracker:
+            is_copied = inplace and not self.is_masked  # then backward reads a copy of the input
+            if is_copied and (copies := getattr(result.grad_fn, "saved_tensors", ())):
+                tracker.record_copy(copies[0], operands)
+                operands = tracker.operands(copies)
+            run = partial(_run_again, task)
+            tracker.record(result, run, self.chain.name, operands, is_activation=True)
+            tracker.review([result], first_node, (), "an activation")
+            tracker.release(operands)
+        return result
+
+
+def _run_again(task: Task, tensors: Sequence[Tensor]) -> Tensor:
+    return plans.run(task, tensors)[0]
+
+
+def run_one_step(term: Term, *, inplace: bool) -> tuple[Tensor | None, Chain | None]:
+    """An activation function on real tensors. The result is None if PyTorch should run it."""
+    x = term.operands[0]
+    is_leaf = x.requires_grad and private.base_of(x).is_leaf
+    is_fixed = inplace and (is_leaf or x.is_inference() or 0 in x.stride())
+    if is_fixed or not plans.has_kernels(term.operands) or term.operands[-1].device != x.device:
+        return None, None
+    kind = result_type(term, x.device)
+    term.dtype = kind.dtype
+    chain = Chain(term)
+    result = Kernel(chain, kind, x.device).run(list(chain.leaves), inplace=inplace)
+    return result, None if result is None else chain

@@ -1,0 +1,308 @@
+"""Lazy tensors: the results of PyTorch calls that have been deferred.
+
+A lazy tensor has its real shape, strides, dtype and device from the start, and an autograd node.
+Any use that needs its values makes the deferred calls, in their order and under the settings that
+they were asked for in. So no Python ever has to run twice, wherever a lazy tensor ends up.
+
+Usually the calls are made before autograd has linked anything to a lazy tensor. Each then turns
+into the plain tensor that its call gave, and no trace is left. Otherwise it stays, as a wrapper of
+that tensor, and its node passes the gradients on.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.compiler import is_dynamo_compiling
+
+from nonlin.caching import cached_property
+from nonlin.frontends.torch import torch_private as private
+from nonlin.models import calls
+from nonlin.models.calls import Args, Call, Function, Kwargs
+
+# What a lazy tensor can say without its values.
+METADATA = {
+    *("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "is_floating_point", "layout"),
+    *("device", "is_cuda", "is_cpu", "is_mps", "is_meta", "requires_grad"),
+}
+# PyTorch refuses these to a wrapper, or would show its class.
+_EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
+_EXPORTS |= {"__reduce_ex__", "__deepcopy__"}
+
+Operand: TypeAlias = "DeferredCall | Tensor"
+
+
+class TensorType(NamedTuple):
+    """All that is known of a call's result before the call is made."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    offset: int = 0
+    requires_grad: bool = False
+
+
+class _ThreadState(NamedTuple):
+    """What decides how PyTorch runs and records a call on this thread."""
+
+    is_grad_enabled: bool
+    is_inference: bool
+    hooks: private.SavedTensorHooks | None
+    dispatch_modes: int
+    autocast: torch.dtype | None
+    dispatch_keys: tuple[object, object]
+
+    @classmethod
+    def now(cls, device: torch.device) -> _ThreadState:
+        grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        observers = private.saved_tensor_hooks(), private.dispatch_modes()
+        return cls(*grad, *observers, calls.autocast_dtype(device), private.dispatch_keys())
+
+    @contextmanager
+    def restored(self, device: torch.device) -> Iterator[None]:
+        now = _ThreadState.now(device)
+        with private.without_function_modes(), ExitStack() as stack:
+            if now.dispatch_modes != self.dispatch_modes:
+                stack.enter_context(private.without_dispatch_modes())
+            if now.hooks != self.hooks:
+                stack.enter_context(saved_tensors_hooks(*self.hooks or (Tensor.detach,) * 2))
+            stack.enter_context(private.outside_functorch())
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
+            if now.autocast != self.autocast:
+                is_on = self.autocast is not None
+                stack.enter_context(torch.autocast(device.type, self.autocast, is_on))
+            stack.enter_context(private.with_dispatch_keys(*self.dispatch_keys))
+            yield
+
+
+class DeferredCall:
+    """A call that has yet to be made. `value` is its result, once it has been."""
+
+    def __init__(
+        self, call: Callable[[Sequence[Tensor]], Tensor], tensors: Sequence[Tensor], writes: bool
+    ) -> None:
+        self.call, self.writes = call, writes
+        self.operands: list[Operand] = [deferred_of(tensor) or tensor for tensor in tensors]
+        real = [t for t in self.operands if isinstance(t, Tensor) and not t.is_inference()]
+        self._versions = [(tensor, private.version_of(tensor)) for tensor in real]
+        self.tensor: Callable[[], Tensor | None] = lambda: None  # the lazy one, while it lives
+        self.value: Tensor | None = None
+        self.has_node = False
+        self.copies: list[Tensor] = []  # of the operands, for a node that backward may reach
+
+    def check(self) -> None:
+        if any(private.version_of(tensor) != version for tensor, version in self._versions):
+            raise RuntimeError(
+                "a tensor was overwritten, by TorchScript or an extension, before nonlin had made "
+                "an earlier call that reads it; name this module in patch's exclude"
+            )
+
+    def compute(self, *, is_in_order: bool = False, keeps_copies: bool = False) -> Tensor:
+        if self.value is None:
+            self.check()
+            tensors = [t if isinstance(t, Tensor) else t.compute() for t in self.operands]
+            if keeps_copies and self.has_node:
+                self.copies = [tensor.clone() for tensor in tensors]
+            if self.writes and not is_in_order:  # an earlier call may have yet to read it
+                tensors[0] = tensors[0].clone()
+            value = self.call(tensors)
+            is_given = not self.writes and any(value is tensor for tensor in tensors)
+            self.value = value.view_as(value) if is_given else value
+        return self.value
+
+
+class Tape:
+    """Deferred calls on one device, in their order. They are deferred inside its `with` block."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.deferred: list[DeferredCall] = []
+        self.is_viewing = False
+        self._next_node, self._exits = 0, ExitStack()
+
+    def __enter__(self) -> Tape:
+        if outer := private.saved_tensor_hooks():
+
+            def pack_in_order(tensor: Tensor) -> object:
+                """A checkpoint tells the tensors that it saves apart by their order alone."""
+                self.materialize(may_swap=False)
+                return outer[0](tensor)
+
+            self._exits.enter_context(saved_tensors_hooks(pack_in_order, outer[1]))
+        self._state = _ThreadState.now(self.device)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._exits:
+            self.materialize(may_swap=True)  # for any lazy tensor that is still in use
+
+    def is_undisturbed(self) -> bool:
+        """Whether the thread's settings are the first ones, and no unseen node has been made."""
+        has_new_node = self.deferred and private.next_node_number() != self._next_node
+        return not has_new_node and _ThreadState.now(self.device) == self._state
+
+    def accept_new_nodes(self) -> None:
+        """The nodes made since `is_undisturbed` was asked are the caller's, or this tape's."""
+        self._next_node = private.next_node_number()
+
+    def defer(self, call: Call, tensors: Sequence[Tensor], result: TensorType) -> Tensor:
+        """A call that writes must be given a lazy tensor to write, which has no views."""
+        deferred = DeferredCall(call.run, tensors, calls.writes(call.function, call.kwargs))
+        tensor = tensors[0] if deferred.writes else LazyTensor(self, result)
+        self._add(deferred, tensor)
+        if result.requires_grad:
+            deferred.has_node = True
+            _record_node(deferred, *tensors)
+        return tensor
+
+    def defer_view(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """PyTorch's own dispatch makes the views, so that autograd knows them for such."""
+        self.is_viewing = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.is_viewing = False
+
+    def add_view(self, op: Function, args: Args, kwargs: Kwargs) -> Tensor | list[Tensor]:
+        """One ATen operator of `defer_view`."""
+        source, *rest = args
+        with calls.unobserved():
+            whole = torch.empty(1 << 56, dtype=source.dtype, device="meta")
+            like = whole.as_strided(source.shape, source.stride(), source.storage_offset())
+            made = op(like, *rest, **kwargs)
+        views: list[Tensor] = []
+        for index, part in enumerate(calls.tensors_in(made)):
+
+            def call(tensors: Sequence[Tensor], index: int = index) -> Tensor:
+                with private.without_function_modes():
+                    return calls.tensors_in(op(*tensors, *rest, **kwargs))[index]
+
+            kind = TensorType(part.shape, part.stride(), part.dtype, int(part.storage_offset()))
+            views.append(LazyTensor(self, kind))
+            self._add(DeferredCall(call, [source], writes=False), views[-1])
+        return views[0] if isinstance(made, Tensor) else views
+
+    def _add(self, deferred: DeferredCall, tensor: Tensor) -> None:
+        self.deferred.append(deferred)
+        deferred.tensor, vars(tensor)["deferred"] = weakref.ref(tensor), deferred
+
+    def discard(self) -> None:
+        """For a caller who has another way to the results. It may still `compute` single calls."""
+        pending, self.deferred = self.deferred, []
+        for deferred in pending:
+            deferred.check()
+
+    def materialize(self, *, may_swap: bool) -> None:
+        """Make every call. `may_swap` says that no native caller is in the middle of using one."""
+        if not self.deferred:
+            return
+        may_swap = may_swap and self.is_undisturbed()
+        pending, self.deferred = self.deferred, []
+        if may_swap:
+            for deferred in pending:
+                value = deferred.compute(is_in_order=True)
+                if type(tensor := deferred.tensor()) is LazyTensor:
+                    private.swap_tensors(tensor, value)
+                    deferred.value = tensor
+            return
+        with self._state.restored(self.device):
+            for deferred in pending:
+                value = deferred.compute(is_in_order=True, keeps_copies=True)
+                if (tensor := deferred.tensor()) is not None:
+                    private.share_memory(tensor, value)
+
+
+class LazyTensor(Tensor):
+    """The result of a deferred call."""
+
+    tape: Tape
+    deferred: DeferredCall
+
+    @staticmethod
+    def __new__(cls: type[LazyTensor], tape: Tape, kind: TensorType) -> LazyTensor:
+        shape, strides, dtype, offset, _ = kind
+        tensor = private.make_wrapper(cls, shape, strides, offset, dtype, tape.device)
+        tensor.tape = tape
+        return tensor
+
+    @cached_property
+    def value(self) -> Tensor:
+        """Its elements, with no autograd history."""
+        self.tape.materialize(may_swap=False)
+        with calls.unobserved():
+            return self.deferred.compute().detach()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if not is_dynamo_compiling() and (name := calls.name_of(func)) not in METADATA:
+            for tensor in calls.tensors_in([args, kwargs]):
+                if isinstance(tensor, LazyTensor):
+                    tensor.tape.materialize(may_swap=False)
+            if name in _EXPORTS:
+                args = [args[0].value.detach().requires_grad_(args[0].requires_grad), *args[1:]]
+        with private.without_subclass_functions():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if isinstance(args[0], LazyTensor) and args[0].tape.is_viewing:
+            return args[0].tape.add_view(op, args, kwargs or {})
+        plain = private.map_instances(LazyTensor, lambda lazy: lazy.value, (args, kwargs or {}))
+        if torch.Tag.inplace_view in getattr(op, "tags", ()):  # the wrapper's shape changes too
+            with private.without_python_dispatch():
+                op(args[0], *plain[0][1:], **plain[1])
+        return op(*plain[0], **plain[1])
+
+    # Compilers see through a wrapper by these two.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["value"], None
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], _: None, shape: Sequence[int], strides: Sequence[int]
+    ) -> LazyTensor:
+        value = inner["value"]
+        tensor = LazyTensor(Tape(value.device), TensorType(shape, strides, value.dtype))
+        tensor.value = value
+        return tensor
+
+
+def deferred_of(value: object) -> DeferredCall | None:
+    """The call that is to make a lazy tensor, if it has not been made."""
+    return value.deferred if type(value) is LazyTensor and value.tape.deferred else None
+
+
+class _DeferredNode(torch.autograd.Function):
+    """A lazy tensor's node. Backward reaches it only if that tensor stayed a wrapper."""
+
+    @staticmethod
+    def forward(ctx: Any, deferred: DeferredCall, *tensors: Tensor) -> Tensor | None:
+        ctx.deferred = deferred
+        if deferred.writes:
+            ctx.mark_dirty(tensors[0])
+        return deferred.tensor()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        deferred, needs = ctx.deferred, ctx.needs_input_grad[1:]
+        creates_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            result = deferred.call([copy.clone() for copy in deferred.copies])
+        wanted = [copy for copy, need in zip(deferred.copies, needs, strict=True) if need]
+        options = {"create_graph": creates_graph, "allow_unused": True}
+        gradients = iter(torch.autograd.grad(result, wanted, grad_output, **options))
+        return None, *(next(gradients) if need else None for need in needs)
+
+
+_record_node = private.bare_apply(_DeferredNode)
