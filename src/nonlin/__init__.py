@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nonlin import definitions, ops, spellings  # noqa: F401  (the last completes traced values)
+from nonlin import definitions, ir, ops, spellings
 from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation, activation
 from nonlin.definitions import *  # noqa: F403  (the built-ins, and `activations`)
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from nonlin.tools.api import bench as bench
 
 __version__ = "0.2.0"
+
+ir.value.Value.implementation = spellings.TracedValue
 
 __all__ = [
     "Activation",

@@ -11,6 +11,7 @@ from nonlin.approx.gaussian import x_times_normal_cdf
 from nonlin.approx.logistic import tanh_remainder
 from nonlin.approx.self_gated import x_times_sigmoid, x_times_tanh_softplus
 from nonlin.definitions.registry import builtin, not_zero
+from nonlin.ir.composite import Composite
 from nonlin.ir.definition import Scalar, Threshold
 from nonlin.ir.value import Value
 
@@ -21,6 +22,13 @@ _silu = x_times_sigmoid(1)
 _quick_gelu = x_times_sigmoid(Fraction("1.702"))
 # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel below 0.
 _tanh_gelu = x_times_sigmoid(4 / SQRT_2PI, 4 / SQRT_2PI * Fraction("0.044715"))
+# x, for use in a derivative. PyTorch's second derivative is 0 where two pieces meet.
+_fixed_at_kink = Composite(
+    "fixed_at_kink",
+    arity=2,
+    meaning=lambda x, distance: x,
+    partials=lambda x, distance: [ops.where(distance == 0, 0, 1), 0],
+)
 
 
 @builtin("Sigmoid", 2.5, quantized_range=(1 / 256, 0))
@@ -77,7 +85,8 @@ def softplus(x: Value, beta: Scalar = 1.0, threshold: Threshold = 20.0) -> Value
 
 @softplus.derivative
 def _(x: Value, beta: Value, threshold: Value) -> Value:
-    return ops.where(beta * x > threshold, 1, scaled.sigmoid_of_product(x, beta))
+    slope = scaled.sigmoid_of_product(_fixed_at_kink(x, beta * x - threshold), beta)
+    return ops.where(beta * x > threshold, 1, slope)
 
 
 @builtin("LogSigmoid", 4)
@@ -94,7 +103,7 @@ def elu(x: Value, alpha: Scalar = 1.0) -> Value:
 
 @elu.derivative
 def _(x: Value, alpha: Value) -> Value:
-    return ops.where(x > 0, 1, decay(alpha, x))
+    return ops.where(x > 0, 1, decay(alpha, _fixed_at_kink(x, x)))
 
 
 @builtin(
@@ -112,7 +121,7 @@ def celu(x: Value, alpha: Scalar = 1.0) -> Value:
 
 @celu.derivative
 def _(x: Value, alpha: Value) -> Value:
-    return ops.where(x > 0, 1, scaled.exp_of_ratio(x, alpha))
+    return ops.where(x > 0, 1, scaled.exp_of_ratio(_fixed_at_kink(x, x), alpha))
 
 
 @builtin("SELU", 4, positional_inplace=True)
@@ -123,7 +132,7 @@ def selu(x: Value) -> Value:
 
 @selu.derivative
 def _(x: Value) -> Value:
-    return ops.where(x > 0, _SELU_SCALE, decay(_SELU_FLOOR, x))
+    return ops.where(x > 0, _SELU_SCALE, decay(_SELU_FLOOR, _fixed_at_kink(x, x)))
 
 
 @builtin("Softsign", 4)

@@ -255,16 +255,16 @@ class Definition:
         def by_name(values: Sequence[Value]) -> dict[str, Any]:
             return dict(zip(names, values, strict=True), **chosen)
 
-        def meaning(*values: Value) -> Operand:
+        def result(*values: Value) -> Sequence[Operand]:
             try:
-                return self._results(self.function(**by_name(values)), 1, "return one value")[0]
-            except TypeError as error:
+                return self._results(self.function(**by_name(values)), 1, "return one value")
+            except (TypeError, ValueError) as error:
                 # Other libraries refuse a traced value in words of their own.
                 if "nonlin.ops" not in "".join([str(error), *getattr(error, "__notes__", ())]):
-                    error.add_note(f"Inside {self.name}, this is a traced value: see nonlin.ops.")
+                    error.add_note(f"Inside {self.name}, arguments are traced: see nonlin.ops.")
                 raise
 
-        def partials(*values: Value) -> Sequence[Operand | None]:
+        def supplied(*values: Value) -> Sequence[Operand | None]:
             returned = rule(**by_name(values)) if rule else {}
             if not isinstance(returned, Mapping):
                 demand = "have a derivative that returns one value per array input, or a dict"
@@ -274,9 +274,17 @@ class Definition:
             self._results(list(returned.values()), len(returned), "have values for its partials")
             return [returned.get(name) for name in names]
 
-        overrides = rule is not None and not self.is_builtin
+        if self.is_builtin:
+            return Composite(
+                self.name, arity=len(names), meaning=lambda *v: result(*v)[0], partials=supplied
+            )
+        trace = Value.implementation.trace_user_code
         return Composite(
-            self.name, arity=len(names), meaning=meaning, partials=partials, overrides=overrides
+            self.name,
+            arity=len(names),
+            meaning=lambda *_: typing.cast(Value, trace(result, len(names), self.function)[0]),
+            partials=rule and (lambda *_: trace(supplied, len(names), rule)),
+            overrides=rule is not None,
         )
 
     def _results(self, returned: Any, count: int, demand: str) -> Sequence[Operand]:

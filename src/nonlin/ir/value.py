@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NoReturn, TypeAlias
 
 from nonlin.ir.graph import ONE, Kind, Node, node, real, truth
 
@@ -11,12 +12,40 @@ Operand: TypeAlias = "Value | float"
 
 
 class Value:
-    """One element of an array, or a parameter, while a definition is traced."""
+    """One element of an array, or a parameter, while a definition is traced.
+
+    Every instance is of the class `implementation`, which adds what needs the layers above this
+    one: powers, other libraries' spellings, and their rules for gradients.
+    """
 
     __slots__ = ("node",)
+    implementation: ClassVar[type[Value]]
+
+    def __new__(cls, node: Node) -> Value:
+        return object.__new__(Value.implementation)
 
     def __init__(self, node: Node) -> None:
         self.node = node
+
+    def __getnewargs__(self) -> tuple[Node]:
+        return (self.node,)
+
+    @staticmethod
+    def trace_user_code(
+        run: Callable[..., Sequence[Operand | None]], arity: int, source: Callable[..., object]
+    ) -> list[Value | None]:
+        """What `run`, which calls a user's function `source`, returns for `inputs(arity)`."""
+        raise NotImplementedError
+
+    def as_operand(self) -> Node:
+        """The node that an operation reads: `node`, detached where gradients are off."""
+        raise NotImplementedError
+
+    def __pow__(self, exponent: Operand) -> Value:
+        raise NotImplementedError
+
+    def __rpow__(self, base: Operand) -> Value:
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return "<a traced value, for nonlin.ops>"
@@ -102,19 +131,13 @@ class Value:
             "function of that name in your array library"
         )
 
-    if TYPE_CHECKING:  # `spellings` adds these, and what other libraries look for
-
-        def __pow__(self, power: Operand) -> Value: ...
-
-        def __rpow__(self, base: Operand) -> Value: ...
-
 
 def as_real(operand: object) -> Node:
     """The node of a traced value or a number. A condition counts as 1 or 0."""
     if isinstance(operand, Value):
         if operand.node.kind is Kind.BOOL:
             return node("select", operand.node, ONE, real(0))
-        return operand.node
+        return operand.as_operand()
     # An array with no axes is a constant, unless it is a model's parameter.
     is_learned = getattr(operand, "requires_grad", False) or type(operand).__name__ == "Parameter"
     if getattr(operand, "ndim", None) == 0 and not is_learned:

@@ -1,7 +1,8 @@
 """What each of PyTorch's and NumPy's elementwise functions is, in nonlin's operations.
 
-Each has its library's values at NaN, and PyTorch's gradients at ties and kinks. Arguments have
-PyTorch's names, and numbers given by position arrive as traced constants.
+Each has its library's signature, so Python binds a call as that library does. It has that library's
+values at NaN, and PyTorch's gradients at ties and kinks. Numbers given by position arrive as traced
+constants.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from nonlin.approx import hyperbolic, power
 from nonlin.definitions import activations
 from nonlin.ir.composite import Composite
 from nonlin.ir.graph import Kind
-from nonlin.ir.value import Value, as_real
+from nonlin.ir.value import Operand, Value, as_real
+from nonlin.spellings import grad_modes
 
 Table = dict[str, Callable[..., Any]]
 
@@ -35,32 +37,64 @@ class _OwnDtype:
 OWN_DTYPE = _OwnDtype()
 
 
-def _value(x: Any) -> Value:
+def _value(x: object) -> Value:
     return Value(as_real(x))
 
 
+def _is_condition(x: object) -> bool:
+    return isinstance(x, Value) and x.node.kind is Kind.BOOL
+
+
 def _truth(x: Any) -> Any:
-    return x if isinstance(x, bool) or x.node.kind is Kind.BOOL else x != 0
+    return x if _is_condition(x) else x != 0
 
 
-def _cast(x: Value, *kinds: Any, **options: Any) -> Value:
+def _check_casts(*kinds: object) -> None:
     """Arithmetic is in float32 or wider already, and the result is rounded once, at the end."""
-    for kind in (*kinds, options.get("dtype", OWN_DTYPE)):
+    for kind in kinds:
         name = str(getattr(kind, "__name__", kind)).rpartition(".")[2]
-        is_real = isinstance(kind, Value) and kind.node.kind is not Kind.BOOL
-        if not (is_real or kind is OWN_DTYPE or name in ("float32", "cpu")):
+        is_real = isinstance(kind, Value) and not _is_condition(kind)
+        if not (is_real or kind is None or kind is OWN_DTYPE or name in ("float32", "cpu")):
             raise TypeError(
                 f"a definition can cast only to float32 and back to x.dtype, not to {kind}; "
                 "for the result's dtype, call the activation with dtype="
             )
-    return _value(x)
 
 
-def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
-    """At a bound the gradient passes to x."""
+def _cast(input: Value, *args: object, **options: object) -> Value:
+    """`to` and its kin. The booleans after the dtype are `non_blocking` and `copy`."""
+    flags = [each for each in args if isinstance(each, bool)]
+    _check_casts(*args[: len(args) - len(flags)], *map(options.get, ("dtype", "other", "tensor")))
+    is_copy = options.get("copy") or any(flags[1:])
+    return _value(input) if is_copy or _is_condition(input) else Value(input.node)
+
+
+def _clone(input: Value, *, memory_format: object = None) -> Value:
+    return Value(input.node) if _is_condition(input) else _value(input)
+
+
+def _new_tensor(input: Value, data: Operand, *, dtype: object = None, **placement: object) -> Value:
+    _check_casts(dtype)
+    return Value(grad_modes.detached(as_real(data)))
+
+
+def _view_as(input: Value, other: object) -> Value:
+    return input if grad_modes.is_recording() else grad_modes.detached_alias(input)
+
+
+# Unlike a detach it is not marked as overriding, which would slow the export of every clamp.
+_without_gradient = Composite("without_gradient", meaning=lambda x: x, partials=lambda x: [0])
+
+
+def _clamp(input: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
+    """At a bound the gradient passes to the input. Below two equal bounds, neither gets it."""
+    x = _value(input)
     if min is not None:
-        x = ops.where((x < min) | (_value(min) != min), min, x)
-    return _value(x) if max is None else ops.where((x > max) | (_value(max) != max), max, x)
+        low = _value(min)
+        if max is not None and low.node.varying:
+            low = ops.where(low == max, _without_gradient(low), low)
+        x = ops.where((x < min) | (_value(min) != min), low, x)
+    return x if max is None else ops.where((x > max) | (_value(max) != max), max, x)
 
 
 def _extreme(pick: Callable[..., Value], loses: Callable[..., Any]) -> Callable[..., Value]:
@@ -76,135 +110,190 @@ def _extreme(pick: Callable[..., Value], loses: Callable[..., Any]) -> Callable[
         partials=lambda a, b: [share(a, b), share(b, a)],
         overrides=True,
     )
-    return lambda x, other: shared(x, other)
+    return lambda input, other: shared(input, other)
 
 
 _maximum, _minimum = _extreme(ops.maximum, operator.lt), _extreme(ops.minimum, operator.gt)
-_detach = Composite("detach", meaning=lambda x: x, partials=lambda x: [0], overrides=True)
 
 
 def _of_two(name: str, pick: Callable[..., Value]) -> Callable[..., Value]:
-    def call(x: Value, other: Any = None, **options: Any) -> Value:
+    def call(input: Value, other: Operand | None = None, **options: object) -> Value:
         if other is None or options:
             raise TypeError(f"{name} of one array is a reduction, and a definition is elementwise")
-        return pick(x, other)
+        return pick(input, other)
 
     return call
 
 
-def _round(x: Value, decimals: Any = 0) -> Value:
+def _round(input: Value, decimals: Operand | None = 0) -> Value:
     if decimals is not None and as_real(decimals) is not as_real(0):
         raise TypeError("a definition can round only to whole numbers; scale x first")
-    return ops.round(x)
+    return ops.round(input)
 
 
-def _trunc(x: Value) -> Value:
-    return ops.where(x < 0, -ops.floor(-x), ops.floor(x))
+def _trunc(input: Value) -> Value:
+    return ops.where(input < 0, -ops.floor(-input), ops.floor(input))
 
 
-def _divide(x: Value, other: Any, rounding_mode: None = None) -> Any:
+def _divide(input: Value, other: Operand, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         raise TypeError("div takes no rounding_mode in a definition; write floor(a / b)")
-    return x / other
+    return input / other
 
 
-def _logaddexp(a: Value, other: Any) -> Value:
-    b = _value(other)
-    gap = ops.where(a == b, 0, -abs(a - b))
-    return _maximum(a, b) + ops.log1p(ops.exp(gap))
+def _difference(a: Value, b: Value) -> Value:
+    """a - b, and 0 for equal infinities."""
+    return ops.where((a == b) & (abs(a) == math.inf), 0, a - b)
 
 
-def _nan_to_num(x: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+# Derived from its meaning, the second derivative would be 0 at a tie.
+_logaddexp = Composite(
+    "logaddexp",
+    arity=2,
+    meaning=lambda a, b: ops.maximum(a, b) + ops.log1p(ops.exp(-abs(_difference(a, b)))),
+    partials=lambda a, b: [ops.sigmoid(_difference(a, b)), ops.sigmoid(_difference(b, a))],
+    overrides=True,
+)
+
+
+def _sinc(input: Value) -> Value:
+    angle = math.pi * input
+    # At 0 the series is 1, and has the right first three derivatives.
+    return ops.where(input == 0, 1 - angle * angle * (1 / 6), ops.sin(angle) / angle)
+
+
+def _nan_to_num(
+    input: Value,
+    nan: Operand | None = None,
+    posinf: Operand | None = None,
+    neginf: Operand | None = None,
+) -> Value:
     if posinf is None or neginf is None:
         raise TypeError("nan_to_num needs posinf and neginf, as a definition serves every dtype")
-    return ops.where(
-        x != x, nan, ops.where(x == math.inf, posinf, ops.where(x == -math.inf, neginf, x))
-    )
+    bounded = ops.where(input == math.inf, posinf, ops.where(input == -math.inf, neginf, input))
+    return ops.where(input != input, 0 if nan is None else nan, bounded)
 
 
-def _lerp(x: Value, end: Any, weight: Any) -> Value:
+def _lerp(input: Value, end: Operand, weight: Operand) -> Value:
     near = abs(_value(weight)) < 0.5
-    return ops.where(near, x + weight * (end - x), end - (end - x) * (1 - weight))
+    return ops.where(near, input + weight * (end - input), end - (end - input) * (1 - weight))
 
 
-def _logit(x: Value, eps: Any = None) -> Value:
-    x = x if eps is None else _clamp(x, eps, 1 - eps)
+def _logit(input: Value, eps: Operand | None = None) -> Value:
+    x = input if eps is None else _clamp(input, eps, 1 - eps)
     return ops.where(abs(x - 0.5) < 0.25, ops.log1p((2 * x - 1) / (1 - x)), ops.log(x / (1 - x)))
 
 
-def _filled(value: Any) -> Callable[..., Value]:
-    return lambda x, **options: _cast(_value(value), dtype=options.get("dtype") or OWN_DTYPE)
+def _elu(
+    input: Value, alpha: Operand = 1.0, scale: Operand = 1, input_scale: Operand | None = None
+) -> Value:
+    elu: Callable[..., Value] = activations["elu"]
+    if input_scale is None:
+        return scale * elu(input, alpha)
+    inner = input * input_scale
+    below = ops.where(inner > 0, alpha * ops.expm1(inner), elu(inner, alpha))
+    return scale * ops.where(input > 0, input, below)
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda x, other: function(x, other)
+def _full_like(input: Value, fill_value: Operand, *, dtype: object = None, **_: object) -> Value:
+    _check_casts(dtype)
+    return _value(fill_value)
+
+
+def _unary(function: Callable[[Value], object]) -> Callable[..., object]:
+    return lambda input: function(input)
+
+
+def _binary(function: Callable[[Value, Value], object]) -> Callable[..., object]:
+    return lambda input, other: function(input, other)
 
 
 def _with_aliases(table: Table, **aliases: str) -> Table:
     return table | {alias: table[name] for name, text in aliases.items() for alias in text.split()}
 
 
-_SAME = (
-    "abs",
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "erf",
-    "erfc",
-    "sin",
-    "cos",
-    "atan",
-    "floor",
-)
+def _numpy_full_like(
+    a: Value,
+    fill_value: Operand,
+    dtype: object = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: object = None,
+    *,
+    device: object = None,
+) -> Value:
+    if shape is not None:
+        raise TypeError("a definition is elementwise, so it cannot ask for another shape")
+    return _full_like(a, fill_value, dtype=dtype)
+
+
+def _numpy_nan_to_num(x: Value, copy: bool = True, *args: Operand, **named: Operand) -> Value:
+    result = _nan_to_num(x, *args, **named)
+    return result if copy else grad_modes.overwrite(x, result)
+
+
+def refuse_out(out: object) -> None:
+    if out is not None:
+        raise TypeError("a function cannot take out= inside a definition; use its result")
+
+
+def _numpy_clip(
+    a: Value,
+    a_min: Operand | None = None,
+    a_max: Operand | None = None,
+    out: object = None,
+    *,
+    min: Operand | None = None,
+    max: Operand | None = None,
+) -> Value:
+    refuse_out(out)
+    return _clamp(a, min if a_min is None else a_min, max if a_max is None else a_max)
+
+
+def _numpy_round(a: Value, decimals: Operand = 0, out: object = None) -> Value:
+    refuse_out(out)
+    return _round(a, decimals)
+
+
+_SAME = "abs sqrt exp expm1 log log1p tanh erf erfc sin cos atan floor".split()  # noqa: SIM905
 _COMMON: Table = _with_aliases(
     {
-        **{name: getattr(ops, name) for name in _SAME},
+        **{name: _unary(getattr(ops, name)) for name in _SAME},
+        **{name: _unary(getattr(hyperbolic, name)) for name in ("sinh", "cosh", "asinh", "atanh")},
         **{
             name: _binary(getattr(operator, name))
             for name in ("mul", "lt", "le", "gt", "ge", "eq", "ne")
         },
-        "add": lambda x, other, alpha=1: x + alpha * other,
-        "sub": lambda x, other, alpha=1: x - alpha * other,
+        "add": lambda input, other, *, alpha=1: input + alpha * other,
+        "sub": lambda input, other, *, alpha=1: input - alpha * other,
         "div": _divide,
-        "pow": lambda x, exponent: power.as_written(x, exponent),
-        "neg": operator.neg,
-        "positive": _value,
-        "square": lambda x: x * x,
-        "reciprocal": lambda x: 1 / x,
-        "exp2": lambda x: ops.pow(2, x),
-        "log2": lambda x: ops.log(x) * (1 / math.log(2)),
-        "log10": lambda x: ops.log(x) * (1 / math.log(10)),
-        "logaddexp": _logaddexp,
-        "tan": lambda x: ops.sin(x) / ops.cos(x),
-        "sinc": lambda x: ops.where(x == 0, 1, ops.sin(math.pi * x) / (math.pi * x)),
-        "sinh": hyperbolic.sinh,
-        "cosh": hyperbolic.cosh,
-        "asinh": hyperbolic.asinh,
-        "atanh": hyperbolic.atanh,
-        "ceil": lambda x: -ops.floor(-x),
+        "pow": lambda input, exponent: power.as_written(input, exponent),
+        "neg": _unary(operator.neg),
+        "positive": lambda input: _cast(input),
+        "square": lambda input: input * input,
+        "reciprocal": lambda input: 1 / input,
+        "exp2": lambda input: ops.pow(2, input),
+        "log2": lambda input: ops.log(input) * (1 / math.log(2)),
+        "log10": lambda input: ops.log(input) * (1 / math.log(10)),
+        "logaddexp": _binary(_logaddexp),
+        "tan": lambda input: ops.sin(input) / ops.cos(input),
+        "ceil": lambda input: -ops.floor(-input),
         "trunc": _trunc,
-        "round": _round,
         "maximum": _maximum,
         "minimum": _minimum,
         "where": lambda condition, input, other: ops.where(_truth(condition), input, other),
-        "expit": ops.sigmoid,
+        "expit": _unary(ops.sigmoid),
         "logit": _logit,
-        "ndtr": lambda x: 0.5 * ops.erfc(x * -math.sqrt(0.5)),
-        "isnan": lambda x: x != x,
-        "isinf": lambda x: abs(x) == math.inf,
-        "isfinite": lambda x: abs(x) < math.inf,
-        "logical_and": lambda x, other: _truth(x) & _truth(other),
-        "logical_or": lambda x, other: _truth(x) | _truth(other),
-        "logical_xor": lambda x, other: _truth(x) ^ _truth(other),
-        "logical_not": lambda x: ~_truth(x),
+        "ndtr": lambda input: 0.5 * ops.erfc(input * -math.sqrt(0.5)),
+        "isnan": lambda input: input != input,
+        "isinf": lambda input: abs(input) == math.inf,
+        "isfinite": lambda input: abs(input) < math.inf,
+        "logical_and": lambda input, other: _truth(input) & _truth(other),
+        "logical_or": lambda input, other: _truth(input) | _truth(other),
+        "logical_xor": lambda input, other: _truth(input) ^ _truth(other),
+        "logical_not": lambda input: ~_truth(input),
         "bitwise_and": _binary(operator.and_),
         "bitwise_or": _binary(operator.or_),
-        "zeros_like": _filled(0),
-        "ones_like": _filled(1),
-        "full_like": lambda x, fill_value, **options: _filled(fill_value)(x, **options),
     },
     abs="absolute",
     sub="subtract",
@@ -221,18 +310,21 @@ _COMMON: Table = _with_aliases(
     ne="not_equal",
 )
 
+# Ufuncs and `where` take their arrays by position only.
 NUMPY: Table = _with_aliases(
     {
         **_COMMON,
         "sign": ops.sign,
-        "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: _clamp(
-            a, min if a_min is None else a_min, max if a_max is None else a_max
-        ),
-        "where": lambda condition, x, y: ops.where(_truth(condition), x, y),
+        "sinc": lambda x: _sinc(x),
+        "round": _numpy_round,
+        "clip": _numpy_clip,
         "heaviside": lambda x, at_zero: ops.where(x == 0, at_zero, ops.maximum(ops.sign(x), 0)),
         "log_expit": activations["logsigmoid"],
-        "nan_to_num": lambda x, *, nan=0.0, **ends: _nan_to_num(x, nan, **ends),
+        "nan_to_num": _numpy_nan_to_num,
         "invert": operator.invert,
+        "full_like": _numpy_full_like,
+        "zeros_like": lambda a, *args, **named: _numpy_full_like(a, 0, *args, **named),
+        "ones_like": lambda a, *args, **named: _numpy_full_like(a, 1, *args, **named),
     },
     abs="fabs",
     eq="equal",
@@ -243,30 +335,36 @@ NUMPY: Table = _with_aliases(
 _FUNCTIONAL = [
     *("relu", "relu6", "hardtanh", "leaky_relu", "threshold", "hardshrink", "softshrink"),
     *("hardsigmoid", "hardswish", "sigmoid", "silu", "gelu", "mish", "softplus", "logsigmoid"),
-    *("elu", "celu", "selu", "softsign", "tanhshrink"),
+    *("celu", "selu", "softsign", "tanhshrink"),
 ]
 TORCH: Table = _with_aliases(
     {
         **_COMMON,
         **{name: activations[name] for name in _FUNCTIONAL},
+        "elu": _elu,
+        "sinc": _sinc,
+        "round": _round,
         "clamp": _clamp,
-        "clamp_min": lambda x, min: _clamp(x, min),
-        "clamp_max": lambda x, max: _clamp(x, None, max),
+        "clamp_min": lambda input, min: _clamp(input, min),
+        "clamp_max": lambda input, max: _clamp(input, None, max),
         "max": _of_two("max", _maximum),
         "min": _of_two("min", _minimum),
-        "sign": lambda x: ops.where(x > 0, 1, ops.where(x < 0, -1, 0)),
-        "heaviside": lambda x, values: ops.where(x == 0, values, x > 0),
-        "rsqrt": lambda x: 1 / ops.sqrt(x),
-        "rsub": lambda x, other, alpha=1: other - alpha * x,
-        "frac": lambda x: x - _trunc(x),
+        "sign": lambda input: ops.where(input > 0, 1, ops.where(input < 0, -1, 0)),
+        "heaviside": lambda input, values: ops.where(input == 0, values, input > 0),
+        "rsqrt": lambda input: 1 / ops.sqrt(input),
+        "rsub": lambda input, other, alpha=1: other - alpha * input,
+        "frac": lambda input: input - _trunc(input),
         "lerp": _lerp,
-        "addcmul": lambda x, tensor1, tensor2, value=1: x + value * tensor1 * tensor2,
-        "addcdiv": lambda x, tensor1, tensor2, value=1: x + value * tensor1 / tensor2,
-        "masked_fill": lambda x, mask, value: ops.where(_truth(mask), value, x),
+        "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
+        "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
+        "masked_fill": lambda input, mask, value: ops.where(_truth(mask), value, input),
         "nan_to_num": _nan_to_num,
-        "bitwise_not": operator.invert,
-        "clone": lambda x: Value(x.node),
-        "detach": _detach,
+        "bitwise_not": _unary(operator.invert),
+        "full_like": _full_like,
+        "zeros_like": lambda input, **options: _full_like(input, 0, **options),
+        "ones_like": lambda input, **options: _full_like(input, 1, **options),
+        "clone": _clone,
+        "detach": _unary(grad_modes.detached_alias),
     },
     clamp="clip",
     sign="sgn",
@@ -275,9 +373,14 @@ TORCH: Table = _with_aliases(
     bitwise_and="and",
     bitwise_or="or",
 )
+# The tensor methods that are no function, or that take their arguments in another order.
 METHODS: Table = {
-    **dict.fromkeys(("to", "type", "type_as", "astype"), _cast),
-    "float": _value,
-    "new_tensor": lambda x, data: _value(data),
-    "contiguous": lambda x: x,
+    **dict.fromkeys(("to", "type", "type_as", "astype", "float"), _cast),
+    **dict.fromkeys(("view_as", "reshape_as", "expand_as"), _view_as),
+    "where": lambda input, condition, other: TORCH["where"](condition, input, other),
+    "new_tensor": _new_tensor,
+    "contiguous": lambda input, *, memory_format=None: input,
+    "copy_": lambda input, other, non_blocking=False: _value(other),
+    "fill_": lambda input, value: _value(value),
+    "zero_": lambda input: 0,
 }
