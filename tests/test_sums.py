@@ -111,3 +111,20 @@ def test_sums_have_derivatives_of_every_kind():
 def test_an_overflowed_input_shows_in_its_slopes_gradient(name):
     x, slope = np.float32([-np.inf, -1]), np.float32([0.25])
     assert getattr(nonlin, name).backward(1.0, x, slope)[1] == -np.inf
+
+
+def test_a_summing_kernel_may_have_more_than_64_operands():
+    def formula(x, a, b, c, d, e, f, g, h, i, j, k, m, n, o, p):
+        return sum(x * x * w * w for w in (a, b, c, d, e, f, g, h, i, j, k, m, n, o, p))
+
+    def third_derivatives(function):
+        tensors = [torch.full((5, 3), 0.5), *torch.linspace(0.1, 1, 45).view(15, 3)]
+        leaves = [each.double().requires_grad_() for each in tensors]
+        results = [function(*leaves)]
+        for _ in range(3):
+            total = sum(each.square().sum() for each in results)
+            results = torch.autograd.grad(total, leaves, create_graph=True)
+        return results
+
+    found = third_derivatives(nonlin.activation(formula))
+    torch.testing.assert_close(found, third_derivatives(formula))

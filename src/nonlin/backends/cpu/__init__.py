@@ -55,14 +55,22 @@ class Cpu:
 
 
 def job_of(program: Program) -> tuple[Code, bytes]:
-    names = ["loop"] if program.sums is None else ["loop", "finish"]
-    code = compiled_once(program.compiled, Cpu, lambda: Code(Cpu.source(program), *names))
+    code = compiled_once(program.compiled, Cpu, lambda: _compile(program))
     job = code.addresses[0], 16 if len(program.nodes) < 20 else 8, len(program.input_dtypes)
     if program.sums is None:
         return code, pack_job(*job)
-    marks = [*(each is MASK for each in program.input_dtypes), *program.sums]
-    marked = sum(mark << index for index, mark in enumerate(marks))
-    return code, pack_job(*job, (sum_walk(), code.addresses[1], marked))
+    return code, pack_job(*job, (sum_walk(), code.addresses[1], code.addresses[2]))
+
+
+def _compile(program: Program) -> Code:
+    text = Cpu.source(program)
+    if program.sums is None:
+        return Code(text, "loop")
+    marks = [*(dtype is MASK for dtype in program.input_dtypes), *program.sums]
+    words = ", ".join(f"i64 {mark:d}" for mark in marks)
+    return Code(
+        f"{text}\n@marks = constant [{len(marks)} x i64] [{words}]", "loop", "finish", "marks"
+    )
 
 
 def _tabulated(program: Program) -> Tabulated | None:

@@ -15,7 +15,7 @@ class JobField(IntEnum):
     # The rest are 0 unless the loop sums.
     WALK = 3  # the address of `sum_walk`
     FINISH = 4  # the address of the function that turns running sums into results
-    MARKED = 5  # a bit for each operand: an input that is a mask, or an output that is summed
+    MARKS = 5  # the address of a word for each operand: 1 for a mask or a summed output
     WORDS = 6
 
 

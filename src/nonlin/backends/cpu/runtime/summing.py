@@ -73,7 +73,7 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
                 moves.set(moves | strides(operand)[axis].differs(0))
             is_direct = in_row & kept(operand)[0].equals(size(operand))
             way = f.choose(is_direct, _DIRECT, f.choose(moves, _STAGED, _STAGED_ONCE))
-            is_marked = (job[JobField.MARKED] >> operand) & 1
+            is_marked = job[JobField.MARKS][operand]
             ways[operand] = f.choose(is_marked, f.choose(operand < inputs, _BITS, _SUMMED), way)
             starts[operand] = locate(f, base(operand), kept(operand), index, depth)
             addresses[operand] = buffer(operand)
