@@ -50,6 +50,23 @@ CODE = """
             torch.autograd.functional.jacobian(f, x, vectorize=True),
         ]
 
+    def check_cost(name):
+        # What the warning says of `patch` is what happens, and what the report says.
+        from nonlin.frontends.torch.torch_private import LEANINGS
+
+        (cost,) = [cost for lacked, cost in LEANINGS.missing.items() if name in lacked]
+        model, x = Gated(), torch.randn(256, 4, requires_grad=True)
+        report = nonlin.patch(model, recompute=True)
+        model(x).sum().backward()
+        runs_kernel = "Activation" in model.act(x).grad_fn.name()
+        if "patched models run their own code" in cost:
+            assert not (runs_kernel or report.swapped or report.recomputed_in), report
+            assert name in report.skipped["act"] and "dropped" not in str(report), report
+        else:
+            assert runs_kernel and "act" in report.swapped and "dropped" in str(report), report
+        # No name but those of the transforms costs a direct call its kernel.
+        assert "Activation" in nonlin.silu(x).grad_fn.name() or "keep their inputs" in cost, cost
+
     expected = results(F)
     names += ["THPVariable_Wrap", "torch_parallel_for", "aoti_torch_empty_strided"]
     for name in names[PART::3]:
@@ -61,6 +78,7 @@ CODE = """
                     torch.testing.assert_close(results(nonlin), expected)
                 ours = [str(w.message) for w in caught if str(w.message).startswith("nonlin")]
                 assert len(ours) == 1 and name in ours[0], ours
+                check_cost(name)
                 from nonlin.tools.cli import info_command
                 assert any(name in path for _, path in info_command._torch(torch))
                 os._exit(0)
