@@ -91,7 +91,7 @@ def test_private_names_of_other_libraries_are_in_one_file_each():
 
 def test_cached_properties_are_safe_for_threads_and_forks():
     for path in SOURCES:
-        if part_of(path) not in ("ir", "tools"):
+        if part_of(path) != "tools":
             assert "functools.cached_property" not in imported_names(path), path
 
 

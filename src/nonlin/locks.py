@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from traceback import walk_stack
 from typing import Any, TypeVar
 
@@ -41,6 +41,8 @@ def _before_fork() -> None:
             locks = _locks.copy()
             for lock in reversed(locks):
                 held.enter_context(lock)
+            # Its own fork handler takes this later, and `dictConfig` imports while holding it.
+            held.enter_context(getattr(sys.modules.get("logging"), "_lock", nullcontext()))
             _imp.acquire_lock()  # no new import can begin; the fork itself takes this lock next
             held.callback(_imp.release_lock)
             if (locks == _locks and not _is_importing()) or time.monotonic() > deadline:

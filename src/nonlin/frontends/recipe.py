@@ -13,9 +13,6 @@ from nonlin.frontends.task import Task
 class Recipe:
     """`needs` says which inputs want a gradient. With an axis, they are the halves of one array."""
 
-    # Set on one call's copy: from the incoming gradient to the others, or to None if it cannot.
-    shortcut: Any = None
-
     def __init__(
         self, task: Task, dtypes: tuple[DType, ...], needs: tuple[bool, ...], axis: int | None
     ) -> None:

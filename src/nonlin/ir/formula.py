@@ -60,12 +60,6 @@ class Formula:
         """The one-bit pair, if the wanted gradients see the inputs only through one condition."""
         return self._once(Formula._masked, self, wanted)
 
-    def at(self, *values: Value) -> Value:
-        """Its first output within another graph, for these arrays and then these scalars."""
-        scalars = [node("parameter", attr=index) for index in range(len(self.scalar_names))]
-        leaves = zip([*inputs(self.arity), *scalars], values, strict=True)
-        return Value(substitute(self.outputs[:1], {leaf: each.node for leaf, each in leaves})[0])
-
     def program(
         self,
         dtype: DType,

@@ -93,8 +93,6 @@ class TrainedActivation(torch.autograd.Function):
             (packed,) = ctx.saved_tensors
             given = [*halves(packed, recipe.axis), incoming]
             return None, None, packed_gradient(recipe.backward, given, packed, recipe.axis)
-        if recipe.shortcut and (gradients := recipe.shortcut(incoming)):
-            return None, None, *gradients
         task, tensors = recipe.backward, (*ctx.saved_tensors, incoming)
         gradients = entry()(task, None, False, *tensors) or evaluate(task, tensors)
         return None, None, *(gradients if recipe.needs_all else spread(gradients, recipe.needs))
