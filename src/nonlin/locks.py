@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from traceback import walk_stack
 from typing import Any, TypeVar
 
@@ -42,13 +42,20 @@ def _before_fork() -> None:
             for lock in reversed(locks):
                 held.enter_context(lock)
             # Its own fork handler takes this later, and `dictConfig` imports while holding it.
-            held.enter_context(getattr(sys.modules.get("logging"), "_lock", nullcontext()))
+            if logging_lock := getattr(sys.modules.get("logging"), "_lock", None):
+                logging_lock.acquire()
+                held.callback(_release_in, os.getpid(), logging_lock)  # a child gets a new one
             _imp.acquire_lock()  # no new import can begin; the fork itself takes this lock next
             held.callback(_imp.release_lock)
             if (locks == _locks and not _is_importing()) or time.monotonic() > deadline:
                 _forking.held = held.pop_all()
                 return
         time.sleep(0.01)  # with no lock held, since the import may need them
+
+
+def _release_in(process: int, lock: "threading.RLock") -> None:
+    if os.getpid() == process:
+        lock.release()
 
 
 def _after_fork() -> None:

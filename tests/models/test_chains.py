@@ -88,7 +88,7 @@ CHAINS = {
     "cast": (overwrites_the_source_of_a_cast, None, 1.5),
     "numpy": (writes_through_numpy, None, 0),
     "amax": (lambda self, h: h.sin().amax(1, True).expand(h.shape), None, 1),
-    "max": (lambda self, h: h.sin().double().max().float().expand(h.shape), None, 1),
+    "max": (lambda self, h: h.sin().double().max().float().expand(h.shape), None, 2),
     "topk": (lambda self, h: torch.where((y := h.sin()) >= y.topk(4)[0][:, -1:], y, 0), None, 1),
     "inference": (picks_in_inference_mode, None, 1),
     "data": (writes_through_data, None, 0),

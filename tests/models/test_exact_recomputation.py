@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -156,6 +157,24 @@ def test_settings_that_change_before_backward():
     finally:
         torch.set_num_threads(threads)
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:TF32 acceleration")
+def test_a_library_that_is_switched_off_for_forward_alone():
+    def body(self, x):
+        with torch.backends.mkldnn.flags(enabled=False):
+            return self.last(x.sin())
+
+    run_backward_with_frozen_flags = mock.patch.object(
+        torch.backends, "flags_frozen", return_value=True
+    )
+    model = patched_copy(Model(body, last=nn.Linear(64, 4)), recompute=True)
+    x = torch.randn(32, 64, requires_grad=True)
+    with checked_recomputation() as dropped:
+        loss = model(x).sum()
+        with run_backward_with_frozen_flags:
+            loss.backward()
+    assert dropped and torch.backends.mkldnn.enabled
 
 
 def test_arguments_that_change_after_the_call():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.models import GatedMLP, batch, kernel_inputs, language_model, mlp, step, tokens
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import nonlin
 
@@ -90,3 +91,12 @@ def test_a_module_that_two_models_share_is_patched_in_both():
     second = mlp(first[1])
     nonlin.patch(first)
     assert kernel_inputs(second(batch())) == [1]
+
+
+def test_what_a_checkpoint_keeps_stock_is_left_until_it_runs_outside_one():
+    model = GatedMLP(nn.functional.silu)
+    report = nonlin.patch(model)
+    checkpoint(model, batch(), use_reentrant=False)
+    assert not report.swapped and "checkpoint" in report.skipped["act"]
+    model(batch())
+    assert report.swapped == {"act": "silu -> one kernel"} and not report.skipped

@@ -14,6 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import nonlin
+from nonlin.tools.bench.allocator import held_after
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
@@ -277,6 +280,49 @@ def test_an_extension_gets_memory_at_the_first_call():
     model = patched_copy(stock)
     for _ in range(2):
         assert_identical(results(model, x), results(stock, x))
+
+
+def test_an_extension_that_a_later_call_first_reaches_gets_an_error_with_the_way_round():
+    model = patched_copy(Leaf(swish))
+    results(model, torch.randn(8, 4))
+    model.body = lambda self, x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.sin()))
+    with pytest.raises(RuntimeError) as caught:
+        results(model, torch.randn(8, 4))
+    assert "in patch's exclude" in caught.value.__notes__[0]
+
+
+def test_a_lazy_tensor_that_stays_holds_little_and_backward_frees_it():
+    def stock_and_patched(measure):
+        return [measure(module) / x.nbytes for module in (stock, model)]
+
+    def after_backward(module):
+        y = module(x)
+        torch.autograd.grad(y.sum(), x)
+        return y
+
+    stock, x = Leaf(swish), torch.randn(1024, 4, requires_grad=True)
+    model = patched_copy(stock)
+    model(x)
+    model.body = stock.body = lambda self, x: ReplacesGradient.apply(x, swish(self, x)) * 1
+    theirs, ours = stock_and_patched(lambda module: held_after(lambda: module(x))[1])
+    assert ours < theirs + 3.1  # a copy of each of x, alpha * x and its sigmoid
+    theirs, ours = stock_and_patched(lambda module: held_after(lambda: after_backward(module))[1])
+    assert ours < theirs + 0.1
+    with pytest.raises(RuntimeError, match="a second time"):
+        after_backward(model).sum().backward()
+
+
+def test_a_class_with_its_own_setattr():
+    class Forwarding(Leaf):
+        def __setattr__(self, name, value):
+            assert not name.startswith("__")
+            super().__setattr__(name, value)
+
+    stock, x = Forwarding(swish), torch.randn(8, 4)
+    model = copy.deepcopy(patched_copy(stock))
+    assert kernel_inputs(model(x))
+    nonlin.unpatch(model)
+    assert_identical(results(model, x), results(stock, x))
 
 
 def test_an_input_that_torchscript_overwrites_is_an_error_and_not_a_wrong_result():

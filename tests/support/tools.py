@@ -42,4 +42,5 @@ def run_python(code, *, env=None, timeout=300, **options):
         **options,
     )
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert "Exception ignored" not in done.stderr, done.stderr  # from a fork hook or a finalizer
     return done.stdout

@@ -15,7 +15,7 @@ from nonlin.frontends.torch import torch_private as private
 from nonlin.models import calls
 from nonlin.models.attributes import HOOKS, INNER, PatchedAttributes
 from nonlin.models.calls import Args, Function, Kwargs
-from nonlin.models.capture.mode import Capture
+from nonlin.models.capture.mode import Capture, Decision
 from nonlin.models.capture.steps import REALS
 from nonlin.models.recompute import tracker as trackers
 from nonlin.models.recompute.tracker import Scope, Tracker
@@ -38,8 +38,7 @@ class Forward:
             self.status.is_followed = False
         self.captures, self.scope, self.status = captures, scope, status
         self.infers = captures  # whether capture pays without gradients
-        # By `training`: how many steps the first such call fused, or 0 if PyTorch ran it.
-        self.decisions: dict[bool, int] = {}
+        self.decisions: dict[bool, Decision] = {}  # by `training`: that of the first such call
         self.idle: set[bool] = set()  # likewise, where a tracker found nothing to do
         status.follow(self, self.module)
 
@@ -47,11 +46,14 @@ class Forward:
         forward = _stock(module)
         if _must_stand_aside():
             return forward(*args, **kwargs)
-        if self.captures and self.decisions.get(module.training, True):
+        if self.captures and self.decisions.get(module.training) is not Decision.STOCK:
             return self._captured(module, forward, args, kwargs)
         outer, is_excluded = trackers.thread.tracker, self.scope is Scope.EXCLUDED
         is_idle = outer is None and (is_excluded or module.training in self.idle)
-        if is_idle or not (self.scope and is_grad_enabled()) or trackers.has_other_owner():
+        if is_idle or not (self.scope and is_grad_enabled()):
+            return forward(*args, **kwargs)
+        if trackers.has_other_owner():
+            self.status.note_untracked_call()
             return forward(*args, **kwargs)
         tracker = outer or Tracker(self.scope)
         was_paused, tracker.is_paused, gates = tracker.is_paused, is_excluded, tracker.gates
@@ -63,7 +65,7 @@ class Forward:
                 result = TrackingMode(tracker).run(forward, args, kwargs)
         finally:
             tracker.is_paused = was_paused
-        self.status.note_gate(tracker.gates > gates)
+        self.status.note_tracked_call(has_gate=tracker.gates > gates)
         if not (outer or tracker.scope is Scope.EVERYTHING or tracker.has_work):
             self.idle.add(module.training)
         return result
@@ -84,10 +86,10 @@ class Forward:
             )
         # The first decision stands, since a checkpoint's two passes must save the same tensors.
         if module.training not in self.decisions and (chain or capture.left):
-            self.decisions[module.training] = max(len(capture.terms), 1) if chain else 0
+            self.decisions[module.training] = capture.decision
             if chain:
                 self.status.swap(f"{type(module).__name__} -> one kernel for {chain.name}")
-            elif not any(self.decisions.values()):
+            elif set(self.decisions.values()) == {Decision.STOCK}:
                 self.status.leave(str(capture.left))
         return result
 
@@ -146,7 +148,8 @@ def attach(
 ) -> Forward:
     """Patch one module. Pickles name this, where another library has wrapped our forward."""
     if (forward := forward_of(module)) is None:
-        attributes = module.__dict__ = PatchedAttributes(vars(module))
+        attributes = PatchedAttributes(vars(module))
+        object.__setattr__(module, "__dict__", attributes)  # the class's own may pass it on
         if "forward" in attributes:
             attributes[INNER] = attributes["forward"]
         forward = attributes["forward"] = _class_for(type(module))()
@@ -165,7 +168,7 @@ def detach(module: nn.Module) -> None:
         forward.start(False, None, Status())
     # A wrapper that still calls our forward needs the entries too.
     if isinstance(attributes, PatchedAttributes) and (not forward or attributes.has_our_forward()):
-        attributes = module.__dict__ = attributes.copy()
+        object.__setattr__(module, "__dict__", attributes := attributes.copy())
     attributes.pop("_nonlin_swap", None)
     attributes.update(
         {k: v.original for k, v in attributes.items() if isinstance(v, SwappedFunction)}

@@ -11,6 +11,7 @@ that tensor, and its node passes the gradients on.
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,7 @@ from nonlin.caching import cached_property
 from nonlin.frontends.torch import torch_private as private
 from nonlin.models import calls
 from nonlin.models.calls import Args, Call, Function, Kwargs
+from nonlin.models.settings import Settings
 
 # What a lazy tensor can say without its values.
 METADATA = {
@@ -34,6 +36,7 @@ METADATA = {
 # PyTorch refuses these to a wrapper, or would show its class.
 _EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
 _EXPORTS |= {"__reduce_ex__", "__deepcopy__"}
+_NO_MEMORY = re.compile("data pointer|storage")  # in PyTorch's error for native code that wants it
 
 Operand: TypeAlias = "DeferredCall | Tensor"
 
@@ -55,14 +58,14 @@ class _ThreadState(NamedTuple):
     is_inference: bool
     hooks: private.SavedTensorHooks | None
     dispatch_modes: int
-    autocast: torch.dtype | None
+    settings: Settings
     dispatch_keys: tuple[object, object]
 
     @classmethod
     def now(cls, device: torch.device) -> _ThreadState:
         grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         observers = private.saved_tensor_hooks(), private.dispatch_modes()
-        return cls(*grad, *observers, calls.autocast_dtype(device), private.dispatch_keys())
+        return cls(*grad, *observers, Settings.now(device), private.dispatch_keys())
 
     @contextmanager
     def restored(self, device: torch.device) -> Iterator[None]:
@@ -75,9 +78,7 @@ class _ThreadState(NamedTuple):
             stack.enter_context(private.outside_functorch())
             stack.enter_context(torch.inference_mode(self.is_inference))
             stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
-            if now.autocast != self.autocast:
-                is_on = self.autocast is not None
-                stack.enter_context(torch.autocast(device.type, self.autocast, is_on))
+            stack.enter_context(self.settings.restored())
             stack.enter_context(private.with_dispatch_keys(*self.dispatch_keys))
             yield
 
@@ -104,18 +105,29 @@ class DeferredCall:
                 "an earlier call that reads it; name this module in patch's exclude"
             )
 
-    def compute(self, *, is_in_order: bool = False, keeps_copies: bool = False) -> Tensor:
+    def compute(self, *, is_in_order: bool = False) -> Tensor:
         if self.value is None:
             self.check()
             tensors = [t if isinstance(t, Tensor) else t.compute() for t in self.operands]
-            if keeps_copies and self.has_node:
-                self.copies = [tensor.clone() for tensor in tensors]
             if self.writes and not is_in_order:  # an earlier call may have yet to read it
                 tensors[0] = tensors[0].clone()
             value = self.call(tensors)
             is_given = not self.writes and any(value is tensor for tensor in tensors)
             self.value = value.view_as(value) if is_given else value
         return self.value
+
+    def copy_operands(self, copies: dict[Operand, Tensor]) -> None:
+        """The model may overwrite the operands before backward. Nodes share `copies` of them."""
+        for operand in self.operands:
+            if operand not in copies:
+                value = operand if isinstance(operand, Tensor) else operand.compute()
+                copies[operand] = value.clone()
+            self.copies.append(copies[operand])
+
+    def release(self) -> None:
+        """Keep the result alone, without its graph."""
+        self.value = self.compute().detach()
+        self.operands, self.copies, self._versions = [], [], []
 
 
 class Tape:
@@ -124,7 +136,7 @@ class Tape:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.deferred: list[DeferredCall] = []
-        self.is_viewing = False
+        self.is_viewing = self._has_deferred = False
         self._next_node, self._exits = 0, ExitStack()
 
     def __enter__(self) -> Tape:
@@ -132,16 +144,21 @@ class Tape:
 
             def pack_in_order(tensor: Tensor) -> object:
                 """A checkpoint tells the tensors that it saves apart by their order alone."""
-                self.materialize(may_swap=False)
+                self.materialize()
                 return outer[0](tensor)
 
             self._exits.enter_context(saved_tensors_hooks(pack_in_order, outer[1]))
         self._state = _ThreadState.now(self.device)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and self._has_deferred and _NO_MEMORY.search(str(error)):
+            error.add_note(
+                "nonlin had deferred a call of this patched module, whose result therefore had no "
+                "memory yet; name the module in patch's exclude"
+            )
         with self._exits:
-            self.materialize(may_swap=True)  # for any lazy tensor that is still in use
+            self.materialize_as_plain()  # for any lazy tensor that is still in use
 
     def is_undisturbed(self) -> bool:
         """Whether the thread's settings are the first ones, and no unseen node has been made."""
@@ -191,6 +208,7 @@ class Tape:
 
     def _add(self, deferred: DeferredCall, tensor: Tensor) -> None:
         self.deferred.append(deferred)
+        self._has_deferred = True
         deferred.tensor, vars(tensor)["deferred"] = weakref.ref(tensor), deferred
 
     def discard(self) -> None:
@@ -199,24 +217,32 @@ class Tape:
         for deferred in pending:
             deferred.check()
 
-    def materialize(self, *, may_swap: bool) -> None:
-        """Make every call. `may_swap` says that no native caller is in the middle of using one."""
+    def materialize(self) -> None:
+        """Make every call. The lazy tensors stay wrappers, since native code may be using one."""
         if not self.deferred:
             return
-        may_swap = may_swap and self.is_undisturbed()
-        pending, self.deferred = self.deferred, []
-        if may_swap:
-            for deferred in pending:
-                value = deferred.compute(is_in_order=True)
-                if type(tensor := deferred.tensor()) is LazyTensor:
-                    private.swap_tensors(tensor, value)
-                    deferred.value = tensor
-            return
+        pending, self.deferred, copies = self.deferred, [], dict[Operand, Tensor]()
         with self._state.restored(self.device):
             for deferred in pending:
-                value = deferred.compute(is_in_order=True, keeps_copies=True)
+                if deferred.has_node:
+                    deferred.copy_operands(copies)
+                value = deferred.compute(is_in_order=True)
                 if (tensor := deferred.tensor()) is not None:
                     private.share_memory(tensor, value)
+        with calls.unobserved():
+            for deferred in pending:
+                deferred.release()
+
+    def materialize_as_plain(self) -> None:
+        """Make every call, and turn the lazy tensors into plain ones if autograd allows."""
+        if not (self.deferred and self.is_undisturbed()):
+            return self.materialize()
+        pending, self.deferred = self.deferred, []
+        for deferred in pending:
+            value = deferred.compute(is_in_order=True)
+            if type(tensor := deferred.tensor()) is LazyTensor:
+                private.swap_tensors(tensor, value)
+                deferred.value = tensor
 
 
 class LazyTensor(Tensor):
@@ -235,7 +261,7 @@ class LazyTensor(Tensor):
     @cached_property
     def value(self) -> Tensor:
         """Its elements, with no autograd history."""
-        self.tape.materialize(may_swap=False)
+        self.tape.materialize()
         with calls.unobserved():
             return self.deferred.compute().detach()
 
@@ -246,7 +272,7 @@ class LazyTensor(Tensor):
         if not is_dynamo_compiling() and (name := calls.name_of(func)) not in METADATA:
             for tensor in calls.tensors_in([args, kwargs]):
                 if isinstance(tensor, LazyTensor):
-                    tensor.tape.materialize(may_swap=False)
+                    tensor.tape.materialize()
             if name in _EXPORTS:
                 args = [args[0].value.detach().requires_grad_(args[0].requires_grad), *args[1:]]
         with private.without_subclass_functions():
@@ -288,18 +314,24 @@ class _DeferredNode(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, deferred: DeferredCall, *tensors: Tensor) -> Tensor | None:
-        ctx.deferred = deferred
+        ctx.call, ctx.copies = deferred.call, deferred.copies  # filled when the call is made
         if deferred.writes:
             ctx.mark_dirty(tensors[0])
         return deferred.tensor()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        deferred, needs = ctx.deferred, ctx.needs_input_grad[1:]
+        copies, needs = ctx.copies, ctx.needs_input_grad[1:]
+        if copies is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time; specify retain_graph=True"
+            )
+        if not private.keeps_graph():
+            ctx.copies = None
         creates_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            result = deferred.call([copy.clone() for copy in deferred.copies])
-        wanted = [copy for copy, need in zip(deferred.copies, needs, strict=True) if need]
+            result = ctx.call([copy.clone() for copy in copies])
+        wanted = [copy for copy, need in zip(copies, needs, strict=True) if need]
         options = {"create_graph": creates_graph, "allow_unused": True}
         gradients = iter(torch.autograd.grad(result, wanted, grad_output, **options))
         return None, *(next(gradients) if need else None for need in needs)

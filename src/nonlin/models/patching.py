@@ -51,9 +51,10 @@ def patch(
     for module in filter(_may_be_activation, paths):
         doubt = "" if type(module) in _TORCH_CLASSES else f"{UNDECIDED} is elementwise"
         if reason := why_not[module] or _why_left(module):
-            statuses[module].leave(reason)
+            report.skipped.update(dict.fromkeys(paths[module], reason))
         else:
-            statuses[module].swap(f"{type(module).__name__} -> one kernel{doubt}")
+            detail = f"{type(module).__name__} -> one kernel{doubt}"
+            report.swapped.update(dict.fromkeys(paths[module], detail))
             captured.add(module)
     for module, status in statuses.items():
         for name, function in _activation_functions(module).items():
@@ -62,10 +63,10 @@ def patch(
             own = [_join(path, name) for path in paths[module]]
             details = report.skipped if reason else report.swapped
             details.update(dict.fromkeys(own, reason or f"{function} -> one kernel"))
-            status.function_paths += own
             if reason == "excluded":
                 scopes[module] = Scope.EXCLUDED
             elif reason is None:
+                status.functions.update({path: details[path] for path in own})
                 scopes.setdefault(module, Scope.GATES if fuse else Scope.FUNCTIONS)
         gates = [child for _, child in children_of(module) if child in captured]
         has_gate = any(not [*gate.parameters(), *gate.buffers()] for gate in gates)
@@ -73,7 +74,7 @@ def patch(
             scopes.setdefault(module, Scope.GATES)
             what = "a product with its activation keeps what swiglu would"
             status.gate = f"{type(module).__name__} -> {what}"
-            status.swap(f"{status.gate}{UNDECIDED} has one")
+            report.swapped.update(dict.fromkeys(paths[module], f"{status.gate}{UNDECIDED} has one"))
     outermost = [model] if recompute else []
     for module in outermost:
         if not why_not[module] and scopes.get(module) is not Scope.EXCLUDED:

@@ -82,9 +82,11 @@ class Status:
 
     def __init__(self, report: Report | None = None, paths: Sequence[str] = ()) -> None:
         self.report, self.paths = report or Report(), paths
-        self.function_paths: list[str] = []  # of the activation functions that it holds
+        self.functions: dict[str, str] = {}  # by path, the activation functions that get kernels
         self.gate: str | None = None  # what to say if it multiplies by its activation
         self.tally: Tally = []
+        self.is_followed = False  # whether a forward of ours reports here
+        self._was_tracked = False
 
     def swap(self, detail: str) -> None:
         self._move(self.paths, swapped=detail)
@@ -92,11 +94,20 @@ class Status:
     def leave(self, reason: str) -> None:
         self._move(self.paths, skipped=reason)
 
-    def note_gate(self, has_gate: bool) -> None:
-        """After a call. A module with no such product is not listed at all."""
+    def note_tracked_call(self, *, has_gate: bool) -> None:
+        """A module that turns out to have no product with its activation is not listed at all."""
+        if not self._was_tracked:
+            for path, detail in self.functions.items():
+                self._move([path], swapped=detail)
         if self.gate:
             self._move(self.paths, swapped=self.gate if has_gate else None)
             self.gate = None if has_gate else self.gate
+        self._was_tracked = True
+
+    def note_untracked_call(self) -> None:
+        if not self._was_tracked:
+            paths = [*self.functions, *(self.paths if self.gate else ())]
+            self._move(paths, skipped="a checkpoint, hooks or a mode has charge of what it saves")
 
     def follow(self, forward: object, module: object) -> None:
         """Our forward is freed before its module only if another has taken its place."""
@@ -106,7 +117,7 @@ class Status:
         def replaced(_: object) -> None:
             if alive() is not None and self.is_followed:
                 report, reason = self.report, "something else has replaced its forward"
-                paths = [p for p in (*self.paths, *self.function_paths) if p in report.swapped]
+                paths = [p for p in (*self.paths, *self.functions) if p in report.swapped]
                 self._move(paths, skipped=reason)
                 report.recomputed_in = [p for p in report.recomputed_in if p not in self.paths]
 
@@ -118,7 +129,10 @@ class Status:
         """In new dicts, since a loop or a copy may hold the old ones."""
         with _LOCK:
             for name, detail in (("swapped", swapped), ("skipped", skipped)):
-                old = getattr(self.report, name)
-                if any(old.get(path) != detail for path in paths):
-                    new = old | dict.fromkeys(paths, detail)
-                    setattr(self.report, name, {p: d for p, d in new.items() if d is not None})
+                details = getattr(self.report, name)
+                if any(details.get(path) != detail for path in paths):
+                    details = details.copy()
+                    details.update(dict.fromkeys(paths, detail))
+                    for path in paths if detail is None else ():
+                        del details[path]
+                    setattr(self.report, name, details)

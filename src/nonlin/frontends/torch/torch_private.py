@@ -85,6 +85,12 @@ map_instances = _find("utils._pytree.tree_map_only", _KEPT)
 _global_hooks = _find("nn.modules.module._global_backward_hooks", _KEPT)
 _find("nn.Module._get_backward_hooks", _KEPT)
 _swap = _find("_C._swap_tensor_impl", _KEPT)
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _KEPT)  # in this backward
+# A getter and a setter each. The public setters raise after `disable_global_flags`.
+LIBRARY_SWITCHES = [
+    (_find(f"_C._get_{name}_enabled", _KEPT), _find(f"_C._set_{name}_enabled", _KEPT))
+    for name in ("mkldnn", "cudnn")
+]
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 # The names that `patch` cannot do without, and that this PyTorch lacks.
 MISSING_FOR_PATCH = [name for name, cost in LEANINGS.missing.items() if _KEPT in cost]

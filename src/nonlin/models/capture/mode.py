@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
@@ -37,6 +38,14 @@ _KEEPS_MORE = "it keeps or returns more than its result"
 _VIEW = steps.Step(None, "view", ())
 
 
+class Decision(Enum):
+    """How a module's first call was run, and so how its later ones are."""
+
+    STOCK = auto()
+    ONE_STEP = auto()  # a kernel, which needs no deferring
+    CHAIN = auto()
+
+
 class _DeferredTerm(Term):
     """A deferred call, as a step of a formula."""
 
@@ -50,16 +59,22 @@ class _DeferredTerm(Term):
 
 
 class Capture(TorchFunctionMode):
-    """One call of a module. `earlier` is how many steps its first call had, if this is not it."""
+    """One call of a module. `earlier` is the decision of its first call, if this is not it."""
 
-    def __init__(self, inputs: list[Tensor], earlier: int | None) -> None:
+    def __init__(self, inputs: list[Tensor], earlier: Decision | None) -> None:
         super().__init__()
         self.fused: Chain | None = None
         self.left: str | None = None  # why PyTorch has taken over
         self.terms: dict[DeferredCall, _DeferredTerm] = {}
         self._inputs, self._tape = inputs, lazy.Tape(inputs[0].device)  # their views are added
-        self._is_first, self._is_single = earlier is None, earlier == 1
+        self._is_first, self._is_single = earlier is None, earlier is Decision.ONE_STEP
         self._is_busy = False
+
+    @property
+    def decision(self) -> Decision:
+        if not self.fused:
+            return Decision.STOCK
+        return Decision.CHAIN if len(self.terms) > 1 else Decision.ONE_STEP
 
     def run(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         with self._tape:
@@ -132,7 +147,7 @@ class Capture(TorchFunctionMode):
     def _hand_over(self, reason: str) -> None:
         self.left = self.left or reason
         self.terms.clear()
-        self._tape.materialize(may_swap=True)
+        self._tape.materialize_as_plain()
 
     def _defer(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         """The call's result, or None if it must be made now."""

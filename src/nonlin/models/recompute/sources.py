@@ -3,52 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nonlin.frontends.torch import torch_private as private
-from nonlin.models.calls import autocast_dtype
+from nonlin.models.settings import Settings
 
 _ALIGNMENT = 64  # bytes. A GPU's norm adds up in another order if an operand is less aligned
-
-# Beside autocast, these choose PyTorch's kernel, or which elements its scalar tail loop gets.
-_OPTIONS: list[tuple[Callable[[], object], Callable[[Any], None]]] = [
-    (torch.get_num_threads, torch.set_num_threads),
-    (torch.get_default_dtype, torch.set_default_dtype),
-    *[
-        (partial(getattr, backend, "enabled"), partial(setattr, backend, "enabled"))
-        for backend in (torch.backends.mkldnn, torch.backends.cudnn)
-    ],
-]
-
-
-class Settings(NamedTuple):
-    """All that decides the bits of a call's result, apart from its arguments."""
-
-    device: torch.device
-    autocast: torch.dtype | None
-    options: list[object]
-
-    @classmethod
-    def now(cls, device: torch.device) -> Settings:
-        return cls(device, autocast_dtype(device), [get() for get, _ in _OPTIONS])
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if autocast_dtype(self.device) != self.autocast:
-                is_on = self.autocast is not None
-                stack.enter_context(torch.autocast(self.device.type, self.autocast, is_on))
-            for (get, set_), value in zip(_OPTIONS, self.options, strict=True):
-                if (current := get()) != value:
-                    stack.callback(set_, current)
-                    set_(value)
-            yield
 
 
 class Place(NamedTuple):

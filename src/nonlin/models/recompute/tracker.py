@@ -23,12 +23,12 @@ from nonlin.models.recompute.sources import (
     Operand,
     Origin,
     Place,
-    Settings,
     Source,
     exact_copy,
     span_of,
 )
 from nonlin.models.report import Tally
+from nonlin.models.settings import Settings
 
 PRODUCTS = ("mul", "multiply", "imul")
 _LEAST_BYTES = 1024  # below this, a plan is as large as its tensor
