@@ -19,7 +19,7 @@ test: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 stress: .venv/dev-installed
-	NONLIN_STRESS=1 $(BIN)/pytest -n 2 --dist worksteal tests/stress tests/gpu
+	NONLIN_STRESS=1 $(BIN)/pytest -n 2 --dist worksteal tests/stress tests/backends/gpu
 
 # With the Python that is there already: a lent machine may have no network.
 gpu-check:

@@ -15,8 +15,8 @@ from pathlib import Path
 from nonlin.backends.cuda import Cuda
 from nonlin.backends.cuda.compiler import image_for
 from nonlin.backends.gpu import grid, signature
-from nonlin.catalog import VARIANTS, find_variant
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, MASK
+from nonlin.tools.catalog import VARIANTS, find_variant
 
 PER_BYTE = 9.9  # what an H100 can issue while its memory moves one byte, at 3 TB/s
 DTYPES = BFLOAT16, FLOAT16, FLOAT32

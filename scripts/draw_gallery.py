@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nonlin.catalog import UNARY
 from nonlin.tools import plotting
+from nonlin.tools.catalog import UNARY
 
 x = np.linspace(-5, 7, 1201)
 grid = plotting.panels(len(UNARY), 6, 2, 1.7)

@@ -12,10 +12,10 @@ from unittest.mock import patch
 
 from nonlin.backends.cpu import strategy, tables
 from nonlin.backends.cpu.loop import emit_loop
-from nonlin.backends.native import jit
-from nonlin.backends.native.target import Target
-from nonlin.catalog import find_variant
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from nonlin.native import jit
+from nonlin.native.target import Target
+from nonlin.tools.catalog import find_variant
 
 USUAL = ("leaky_relu", "hardswish", "sigmoid", "silu", "gelu")
 AVX512 = "avx avx2 fma f16c bmi bmi2 avx512f avx512bw avx512dq avx512vl"

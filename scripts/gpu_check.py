@@ -30,7 +30,14 @@ def steps(device, size, is_brief):
     types = ["bfloat16", *["float32", "float16"] * (not is_brief)]
     tool, on = ["-m", "nonlin"], ["--device", device]
     bench = [*tool, "bench", *on, "--size", size, "--rounds", "5", "--json", "--dtype"]
-    tests = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "tests/gpu/test_real_devices.py"]
+    tests = [
+        "-m",
+        "pytest",
+        "-v",
+        "-p",
+        "no:cacheprovider",
+        "tests/backends/gpu/test_real_devices.py",
+    ]
     model = ["--model", "pp_lcnet", "--steps", "3", *["--batch", "2", "--length", "32"] * is_brief]
     # A step reports only at its end, so each dtype has one of its own.
     eager = [

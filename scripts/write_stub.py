@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from nonlin.modules import ActivationModule as ActivationModule
+from nonlin.nn.modules import ActivationModule as ActivationModule
 """
 
 HEAD = """# Written by scripts/write_stub.py.

@@ -16,15 +16,15 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import only from the layers before its own.
 LAYERS = [
-    ["dtypes", "caching", "locks", "extras", "modules", "printing", "suggestions"],
-    ["ir"],
+    ["dtypes", "utils"],
+    ["ir", "native"],
     ["approx", "backends"],
     ["ops"],
     ["frontends"],
     ["signatures"],
     ["core"],
     ["definitions"],
-    ["spellings", "nn", "catalog"],
+    ["tracing", "nn"],
     ["models"],
     ["tools"],
     ["__main__"],

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nonlin import definitions, ir, ops, spellings
+from nonlin import definitions, ir, ops, tracing
 from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation, activation
 from nonlin.definitions import *  # noqa: F403  (the built-ins, and `activations`)
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-ir.value.Value.implementation = spellings.TracedValue
+ir.value.Value.implementation = tracing.TracedValue
 
 __all__ = [
     "Activation",

@@ -9,12 +9,12 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nonlin import frontends
-from nonlin.caching import cached_property
 from nonlin.dtypes import parse_dtype
-from nonlin.extras import require
 from nonlin.ir.definition import Definition
 from nonlin.ir.value import Value
 from nonlin.signatures import OPTIONS, specialise
+from nonlin.utils.caching import cached_property
+from nonlin.utils.extras import require
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -138,7 +138,7 @@ class Activation:
 
     def module(self, *, inplace: bool = False, **parameters: Any) -> Any:
         """A module with these parameters, which learns those that are given as parameters."""
-        modules = require("nonlin.modules", extra="torch")
+        modules = require("nonlin.nn.modules", extra="torch")
         return modules.ActivationModule(self, inplace=inplace, **parameters)
 
     def derivative(self, rule: Rule) -> Rule:

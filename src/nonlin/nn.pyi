@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nonlin.modules import ActivationModule as ActivationModule
+from nonlin.nn.modules import ActivationModule as ActivationModule
 
 class CELU(ActivationModule, torch.nn.CELU): ...
 

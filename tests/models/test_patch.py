@@ -24,8 +24,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import nonlin
-from nonlin.extras import MissingExtraError
 from nonlin.frontends.torch import devices
+from nonlin.utils.errors import MissingExtraError
 
 SWAPPED = [
     *(nn.CELU(0.7), nn.ELU(1.3), nn.SELU(), nn.GELU(), nn.GELU("tanh"), nn.LogSigmoid()),

@@ -13,13 +13,13 @@ from support.tools import IS_STRESS, posix_only
 
 import nonlin
 from nonlin.backends.cpu.tables import tabulate
-from nonlin.backends.native.target import host
-from nonlin.catalog import VARIANTS
 from nonlin.dtypes import FLOATS, MASK
-from nonlin.frontends.direct.ndarrays import CPU, view_of
-from nonlin.frontends.direct.summed import Summation
+from nonlin.frontends.ndarrays import CPU, view_of
+from nonlin.frontends.reduction import Summation
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch.plans import run
+from nonlin.frontends.torch.kernels import run
+from nonlin.native.target import host
+from nonlin.tools.catalog import VARIANTS
 
 CASES = 1_000_000 if IS_STRESS else 3_000  # in all: each test takes its share
 ROOM = 1 << 25

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.tools import IS_STRESS, run_python
 
-from nonlin.backends.native.target import host
+from nonlin.native.target import host
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -44,9 +44,9 @@ def test_the_runtime_and_kernels_compile(triple, name, features):
     run_python(f"""
         from nonlin.backends.cpu.loop import emit_loop
         from nonlin.backends.cpu.runtime import emit_runtime
-        from nonlin.backends.native.jit import parse
-        from nonlin.backends.native.target import Target
-        from nonlin.catalog import VARIANTS
+        from nonlin.native.jit import parse
+        from nonlin.native.target import Target
+        from nonlin.tools.catalog import VARIANTS
         from nonlin.dtypes import BFLOAT16, FLOAT32
 
         target = Target({triple!r}, {name!r}, frozenset({features.split()}))

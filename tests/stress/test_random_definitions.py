@@ -16,7 +16,7 @@ from support.tools import IS_STRESS, posix_only
 import nonlin
 from nonlin import ops
 from nonlin.dtypes import MASK
-from nonlin.frontends.direct.ndarrays import TO_NUMPY
+from nonlin.frontends.ndarrays import TO_NUMPY
 from nonlin.ir.graph import node
 from nonlin.ir.interpret import interpret
 

@@ -67,10 +67,12 @@ def test_the_dispatcher_holds_the_plans_that_it_searches():
     run_python(
         """
         import numpy as np
-        from nonlin.frontends.direct import entry, ndarrays
+        from nonlin.frontends.fastpath import dispatcher
+        from nonlin.frontends import ndarrays
         class Owner:
             plans = property(lambda self: dict.fromkeys(range(99)))
-        enter = entry.make_entry(ndarrays.readers().arrays, lambda *call: lambda out, x: "planned")
+        build = lambda *call: lambda out, x: "planned"
+        enter = dispatcher.make_entry(ndarrays.readers().arrays, build)
         assert enter(Owner(), None, False, np.ones(2)) == "planned"
         """,
         env={"PYTHONMALLOC": "debug"},
@@ -99,7 +101,7 @@ PATCH = "nonlin.patch(model := torch.nn.Sequential(torch.nn.GELU())), model(x.re
             "nonlin.activation(lambda x: __import__('wave') and x)(x)",
             importing("wave"),
         ),
-        ("torch", "nonlin.tanh.backward(x, x)", importing("nonlin.frontends.torch.plans")),
+        ("torch", "nonlin.tanh.backward(x, x)", importing("nonlin.frontends.torch.kernels")),
         ("torch", f"({PATCH}.sum().backward())", importing("nonlin.models")),
     ],
     ids=["front end", "compiler", "entries", "dtype", "source", "unknown", "backward", "patch"],
@@ -141,7 +143,7 @@ def test_no_import_begins_between_the_wait_and_the_fork():
 def test_a_fork_is_not_held_up_by(work, patience):
     run_python(
         f"""{START}
-        nonlin.locks._IMPORT_TIMEOUT = {patience}
+        nonlin.utils.locks._IMPORT_TIMEOUT = {patience}
         is_module = lambda frame: frame.f_code.co_name == "<module>"
         stopped(lambda: {work}, is_module)
         assert succeeds_in_a_child(int)

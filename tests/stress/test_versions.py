@@ -10,13 +10,20 @@ from support.tools import IS_STRESS
 
 ROOT = Path(__file__).parents[2]
 TORCH_TESTS = [
-    "tests/pytorch",
-    "tests/models/test_recompute.py",
-    "tests/test_short_path.py",
-    "tests/test_layouts.py",
-    "tests/test_bad_input.py",
+    "tests/frontends/torch",
+    "tests/nn",
+    "tests/tracing/test_gradients.py",
+    "tests/models/recompute/test_tracker.py",
+    "tests/frontends/test_fastpath.py",
+    "tests/frontends/test_layouts.py",
+    "tests/frontends/test_bad_input.py",
 ]
-JAX_TESTS = ["tests/test_jax.py", "tests/test_frameworks_agree.py", "-k", "not mlx"]
+JAX_TESTS = [
+    "tests/frontends/test_jax.py",
+    "tests/frontends/test_frameworks_agree.py",
+    "-k",
+    "not mlx",
+]
 
 
 def newest_python():
@@ -34,7 +41,7 @@ def newest_python():
         (["torch==2.10.*"], TORCH_TESTS),
         (["torch"], TORCH_TESTS),
         (["torch", "jax"], JAX_TESTS),
-        (["torch", "mlx[cpu]==0.32.2"], ["tests/test_mlx.py"]),
+        (["torch", "mlx[cpu]==0.32.2"], ["tests/frontends/test_mlx.py"]),
     ],
     ids=["oldest torch", "newest torch", "newest jax", "older mlx"],
 )

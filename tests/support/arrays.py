@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from nonlin.catalog import UNARY, VARIANTS
 from nonlin.dtypes import FLOAT32
 from nonlin.tools.audit.references import REFERENCES
 from nonlin.tools.audit.truth import true_values
+from nonlin.tools.catalog import UNARY, VARIANTS
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 0.5, -0.5, 1, -1, 3, -3, 6, 20, -88, -100, 1e-30]

@@ -16,7 +16,7 @@ import numpy as np
 
 import nonlin
 from nonlin import ops
-from nonlin.catalog import VARIANTS
+from nonlin.tools.catalog import VARIANTS
 
 DTYPES = [np.dtype(each) for each in ("f2", ml_dtypes.bfloat16, "f4", "f8")]
 

@@ -1,4 +1,4 @@
-"""What every back end offers, and the one way in which it fails."""
+"""What every back end offers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from nonlin.ir.lower import Program
 
-# launch(address of the loops, *inputs, *outputs). `native/loops.py` says what lies at the address.
+# launch(address of the loops, *inputs, *outputs). `loops.py` says what lies at the address.
 # The arrays are there for a device whose memory has no addresses. Threads may share a launch.
 Launch = Callable[..., None]
 
@@ -22,7 +22,3 @@ class Backend(Protocol):
 
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         """A launch for any size and layout, which keeps its code alive. Each compiles once."""
-
-
-class KernelError(RuntimeError):
-    """A kernel could not be compiled, loaded or launched."""

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from nonlin import ops
-from nonlin.backends.protocol import Backend, KernelError
+from nonlin.backends.protocol import Backend
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from nonlin.frontends.direct import ndarrays
-from nonlin.frontends.direct.entry import Plan, Reader, make_entry
-from nonlin.frontends.direct.ndarrays import TO_NUMPY
+from nonlin.frontends import ndarrays
+from nonlin.frontends.fastpath.dispatcher import Plan, Reader, make_entry
+from nonlin.frontends.ndarrays import TO_NUMPY
 from nonlin.frontends.task import Task
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node
 from nonlin.ir.value import Value, apply
+from nonlin.utils.errors import KernelError
 
 # Copies the arrays to the device, keeps the given columns there, and brings back the outputs.
 Run = Callable[[Task, Sequence[np.ndarray], slice], Sequence[np.ndarray]]

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin.caching import remember
 from nonlin.dtypes import FLOAT64
-from nonlin.frontends.direct import ndarrays
+from nonlin.frontends import ndarrays
 from nonlin.frontends.task import Task
 from nonlin.ir.definition import Definition
+from nonlin.utils.caching import remember
 
 _OFFSETS = {"uint8": 0, "int8": -128}
 

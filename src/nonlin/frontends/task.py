@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nonlin.caching import remember
 from nonlin.dtypes import DType
 from nonlin.ir.formula import Formula
 from nonlin.ir.interpret import Library
 from nonlin.ir.lower import Program
+from nonlin.utils.caching import remember
 
 
 @dataclass(frozen=True, slots=True)

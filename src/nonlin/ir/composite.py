@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from nonlin.caching import cached_property
 from nonlin.ir.graph import Node, fold, inputs, node, ordered, rebuild, size_limit, substitute
 from nonlin.ir.value import Operand, Value, as_real
+from nonlin.utils.caching import cached_property
 
 _MAX_TRACED = 2000  # a derivative may define the next one, without end
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from nonlin.caching import cached_property
 from nonlin.dtypes import DType
 from nonlin.ir.composite import has_lowering, inline, is_elementary
 from nonlin.ir.differentiate import Slope, differentiate, settle, total
@@ -13,6 +12,7 @@ from nonlin.ir.graph import TRUE, ZERO, Kind, Node, inputs, node, ordered, subst
 from nonlin.ir.interpret import HostPart, Library, interpret
 from nonlin.ir.lower import Program
 from nonlin.ir.value import Value
+from nonlin.utils.caching import cached_property
 
 T = TypeVar("T")
 

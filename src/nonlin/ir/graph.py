@@ -30,7 +30,7 @@ from contextvars import ContextVar
 from enum import Enum
 from typing import Any, TypeVar
 
-from nonlin.locks import fork_safe_lock
+from nonlin.utils.locks import fork_safe_lock
 
 T = TypeVar("T")
 

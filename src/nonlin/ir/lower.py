@@ -39,8 +39,8 @@ class Program:
         self.compute = dtype.compute
         self.input_dtypes = input_dtypes
         self.output_dtypes = output_dtypes
-        # Unless this is None, each element takes many steps: see `backends/sums.py`. It says which
-        # outputs are the sum of their steps' results, and are only then rounded.
+        # Unless this is None, each element takes many steps: see `backends/reduction.py`. It says
+        # which outputs are the sum of their steps' results, and are only then rounded.
         self.sums = sums
         # Back ends keep compiled code here, so that it lives as long as the activation does.
         self.compiled: dict[Any, Any] = {}

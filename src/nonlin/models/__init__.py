@@ -1,6 +1,6 @@
 """Our kernels in a PyTorch model that was written without them."""
 
-from nonlin.extras import require
+from nonlin.utils.extras import require
 
 require("torch", extra="torch")
 

@@ -22,11 +22,11 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_dynamo_compiling
 
-from nonlin.caching import cached_property
 from nonlin.frontends.torch import torch_private as private
 from nonlin.models import calls
 from nonlin.models.calls import Args, Call, Function, Kwargs
 from nonlin.models.settings import Settings
+from nonlin.utils.caching import cached_property
 
 # What a lazy tensor can say without its values.
 METADATA = {

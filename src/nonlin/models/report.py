@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from nonlin.locks import fork_safe_lock
-from nonlin.printing import table
+from nonlin.utils.locks import fork_safe_lock
+from nonlin.utils.printing import table
 
 KEEPS_OUTPUT = "PyTorch keeps only its output, which the next layer can share"
 UNDECIDED = ", if its first call"  # how a detail says that only a call can tell

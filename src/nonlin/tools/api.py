@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from nonlin.core import Activation
-from nonlin.suggestions import suggest
 from nonlin.tools import own
 from nonlin.tools.cli import audit_command, bench_command
 from nonlin.tools.reports import Outcome
+from nonlin.utils.printing import suggest
 
 
 def audit(*activations: Activation | str, **options: Any) -> Outcome:

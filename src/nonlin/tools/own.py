@@ -14,10 +14,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from nonlin.catalog import Variant, find_variant
 from nonlin.core import Activation
 from nonlin.dtypes import FLOATS
-from nonlin.extras import require
+from nonlin.tools.catalog import Variant, find_variant
+from nonlin.utils.extras import require
 
 _EXAMPLE = 0.5  # for a parameter with no default; the variant's name shows it
 
@@ -96,8 +96,8 @@ def _is_plain(last: Any) -> bool:
 
 
 def _replayed(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callable[..., Any]:
-    from nonlin.frontends.torch.plans import FROM_TORCH
-    from nonlin.frontends.torch.replay import library_for
+    from nonlin.frontends.torch.fallback import library_for
+    from nonlin.frontends.torch.kernels import FROM_TORCH
 
     def prepared(part: Any) -> Callable[..., Any]:
         constants = {each: part.constants(scalars, each) for each in FLOATS.values()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from nonlin.extras import require
+from nonlin.utils.extras import require
 
 # By contender: its label and its colour, from Okabe and Ito's palette for colour-blind readers.
 _CONTENDERS = {

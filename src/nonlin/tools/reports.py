@@ -15,7 +15,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nonlin.backends.native.target import host
+from nonlin.native.target import host
 
 JSON_FORMAT = 1
 

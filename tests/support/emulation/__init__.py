@@ -15,12 +15,12 @@ from nonlin.backends.cuda import Cuda
 from nonlin.backends.cuda.compiler import compile_for
 from nonlin.backends.cuda.launch import Door
 from nonlin.backends.metal import Metal
-from nonlin.backends.native.cpython import address_of
-from nonlin.backends.protocol import KernelError
 from nonlin.dtypes import MASK
-from nonlin.frontends.direct import ndarrays
-from nonlin.frontends.direct.entry import Plan
-from nonlin.frontends.direct.ndarrays import TO_NUMPY
+from nonlin.frontends import ndarrays
+from nonlin.frontends.fastpath.dispatcher import Plan
+from nonlin.frontends.ndarrays import TO_NUMPY
+from nonlin.native.cpython import address_of
+from nonlin.utils.errors import KernelError
 from support.emulation import ptx
 from support.emulation.build import build
 from support.emulation.shaders import TorchLibrary

@@ -1,7 +1,7 @@
 """The programs that a formula gives rise to."""
 
-from nonlin.catalog import VARIANTS
 from nonlin.dtypes import FLOAT64, FLOATS, MASK
+from nonlin.tools.catalog import VARIANTS
 
 DTYPES = {
     "cuda": list(FLOATS.values()),

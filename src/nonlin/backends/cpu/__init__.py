@@ -12,14 +12,14 @@ from nonlin.backends.cpu.loop import emit_loop
 from nonlin.backends.cpu.runtime import runtime, sum_walk
 from nonlin.backends.cpu.runtime.job import pack_job
 from nonlin.backends.cpu.tables import ENTRIES, Tabulated, tabulate
-from nonlin.backends.native.cpython import builtin
-from nonlin.backends.native.jit import Code, compiled_once, for_the_process
-from nonlin.backends.native.loops import Loops
-from nonlin.backends.native.target import host
+from nonlin.backends.loops import Loops
 from nonlin.backends.protocol import Launch
 from nonlin.backends.threads import get_num_threads
 from nonlin.dtypes import MASK
 from nonlin.ir.lower import Program
+from nonlin.native.cpython import builtin
+from nonlin.native.jit import Code, compiled_once, for_the_process
+from nonlin.native.target import host
 
 # Tables for this many values of a program's parameters. A schedule would fill memory with them.
 _MOST_TABLES = 4

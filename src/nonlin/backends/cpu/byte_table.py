@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nonlin.backends.cpu.loop import module_of, wrap_loop
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
-from nonlin.backends.native.target import Target
+from nonlin.native.target import Target
 
 
 def emit_lookup(target: Target) -> str:

@@ -8,11 +8,11 @@ from functools import cache, partial
 from nonlin.backends.cpu import selections, strategy
 from nonlin.backends.cpu.storage import ELEMENTS, StorageWriter
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
-from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, MASK, DType
-from nonlin.ir import accumulate
+from nonlin.ir import reduction
 from nonlin.ir.graph import Node, Routine, fold
 from nonlin.ir.lower import Program
+from nonlin.native.target import Target
 
 STEP = 64  # a loop may touch elements up to the next multiple of this
 _LONGEST_BLOCK = 1000  # operations: the time that LLVM takes over a block is quadratic
@@ -76,7 +76,7 @@ def emit_loop(program: Program, target: Target) -> str:
             if program.is_summed(index):
                 places = _running_sum(writer, compute, address)
                 given = [*(writer.read(each, real) for each in places), result]
-                routines = accumulate.NEXT_HIGH, accumulate.next_low(program)
+                routines = reduction.NEXT_HIGH, reduction.next_low(program)
                 for at, routine in zip(places, routines, strict=True):
                     writer.write(at, _inline(writer, compute, routine, given))
             elif result.element == "i16":  # straight from a table
@@ -119,7 +119,7 @@ def _finish(writer: StorageWriter, program: Program) -> str:
                 for each in _running_sum(writer, compute, source)
             ]
             writer.store(
-                to, _inline(writer, compute, accumulate.total(compute, dtype), given), dtype
+                to, _inline(writer, compute, reduction.total(compute, dtype), given), dtype
             )
 
     widths = [(place, bits) for place, dtype in summed for bits in (2 * compute.bits, dtype.bits)]

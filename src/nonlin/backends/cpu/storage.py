@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
-from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, DType
+from nonlin.native.target import Target
 
 ELEMENTS = {FLOAT16: "i16", BFLOAT16: "i16", FLOAT32: "float", FLOAT64: "double"}
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nonlin.backends.cpu import selections
-from nonlin.backends.native.target import Target
 from nonlin.dtypes import BFLOAT16, FLOAT32, MASK
 from nonlin.ir.graph import Node
 from nonlin.ir.lower import Program
+from nonlin.native.target import Target
 
 _LONG = 200  # operations. Such a program has enough work in flight with one register
 _FREE = ("input", "flag", "to_bits", "from_bits", "not")

@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nonlin.backends.cpu.strategy import repays_a_table
-from nonlin.backends.native.target import Target
 from nonlin.dtypes import FLOAT32
 from nonlin.ir.graph import Kind, Node, node, ordered, substitute
 from nonlin.ir.lower import Program
+from nonlin.native.target import Target
 
 ENTRIES = 1 << 16
 _MOST = 2  # a value and its slope. Any more would not stay in the cache

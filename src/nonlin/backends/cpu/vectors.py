@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from nonlin.backends.native.target import Target
+from nonlin.native.target import Target
 
 
 class Vector(NamedTuple):

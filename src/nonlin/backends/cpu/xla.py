@@ -11,10 +11,10 @@ from llvmlite import ir
 from nonlin.backends import threads
 from nonlin.backends.cpu.runtime import runtime
 from nonlin.backends.cpu.runtime.job import JobField
-from nonlin.backends.native.builder import Function
-from nonlin.backends.native.cpython import Python, forever
-from nonlin.backends.native.jit import Code, for_the_process
-from nonlin.backends.native.loops import LoopsField, OperandField, new_loops, operand_of
+from nonlin.backends.loops import LoopsField, OperandField, new_loops, operand_of
+from nonlin.native.builder import Function
+from nonlin.native.cpython import Python, forever
+from nonlin.native.jit import Code, for_the_process
 
 # The versions of xla/ffi/api/c_api.h whose structures are laid out as below, in 8-byte words.
 KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5), (0, 6))

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from nonlin.backends.protocol import KernelError
-from nonlin.extras import require
+from nonlin.utils.errors import KernelError
+from nonlin.utils.extras import require
 
 
 class Checked:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from nonlin.backends.cuda import cache
 from nonlin.backends.cuda.calls import api
-from nonlin.backends.protocol import KernelError
-from nonlin.extras import MissingExtraError
+from nonlin.utils.errors import KernelError, MissingExtraError
 
 OLDEST_ARCHITECTURE = 75
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from nonlin.backends.cuda.calls import api, driver_function
 from nonlin.backends.cuda.compiler import image_for
 from nonlin.backends.cuda.launch import Door
-from nonlin.locks import fork_safe_lock
+from nonlin.utils.locks import fork_safe_lock
 
 T = TypeVar("T")
 

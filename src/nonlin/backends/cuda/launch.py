@@ -12,12 +12,12 @@ from llvmlite import ir
 
 from nonlin.backends.cuda.calls import driver_error
 from nonlin.backends.gpu import grid, signature
-from nonlin.backends.native.builder import Function, Word
-from nonlin.backends.native.cpython import Python, builtin, forever
-from nonlin.backends.native.jit import Code, for_the_process
-from nonlin.backends.native.loops import LoopsField, OperandField, operand_of
+from nonlin.backends.loops import LoopsField, OperandField, operand_of
 from nonlin.backends.protocol import Launch
 from nonlin.ir.lower import Program
+from nonlin.native.builder import Function, Word
+from nonlin.native.cpython import Python, builtin, forever
+from nonlin.native.jit import Code, for_the_process
 
 MAX_BLOCKS = 2**31 - 1
 

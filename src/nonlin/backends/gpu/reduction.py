@@ -6,7 +6,7 @@ from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.element import narrowed, routine_function, scalar_parameters
 from nonlin.backends.gpu.signature import STORAGE
-from nonlin.ir import accumulate
+from nonlin.ir import reduction
 from nonlin.ir.lower import Program
 
 
@@ -14,11 +14,11 @@ def summing_functions(program: Program, dialect: Dialect) -> list[str]:
     real, outputs = STORAGE[program.compute], signature.outputs(program)
     summed = {each for index, each in enumerate(outputs) if program.is_summed(index)}
     totals = {
-        each.dtype: accumulate.total(program.compute, each.dtype)
+        each.dtype: reduction.total(program.compute, each.dtype)
         for each in outputs
         if each in summed
     }
-    routines = [accumulate.NEXT_HIGH, accumulate.next_low(program), *totals.values()]
+    routines = [reduction.NEXT_HIGH, reduction.next_low(program), *totals.values()]
 
     def each(
         indent: int, *, array: str = "", mask: str = "", whole: str = "", sums: str = ""

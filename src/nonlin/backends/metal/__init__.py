@@ -7,11 +7,12 @@ from typing import Any
 
 from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.printer import print_kernels
+from nonlin.backends.loops import Loops
 from nonlin.backends.metal.msl import METAL
-from nonlin.backends.native.loops import Loops
-from nonlin.backends.protocol import KernelError, Launch
+from nonlin.backends.protocol import Launch
 from nonlin.ir.lower import Program
-from nonlin.locks import fork_safe_lock
+from nonlin.utils.errors import KernelError
+from nonlin.utils.locks import fork_safe_lock
 
 MAX_THREADS = 2**31  # a thread's position has 32 bits, and nothing checks that
 

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 
 from nonlin.backends.cpu.xla import KNOWN_VERSIONS
-from nonlin.frontends.leanings import Leanings
+from nonlin.frontends.private_api import PrivateApi
 
-LEANINGS = Leanings("JAX", "jax")
+PRIVATE_API = PrivateApi("JAX", "jax")
 _REPLAYED = "activations are replayed as jax.numpy operations"
 
 # The primitives that JAX tells their devices when it lowers them, as partitioning requires.
-told_devices = LEANINGS.find(
+told_devices = PRIVATE_API.find(
     "_src.dispatch.prim_requires_devices_during_lowering",
     "activations of sharded arrays are replayed as jax.numpy operations",
 )
@@ -32,7 +32,7 @@ def has_known_ffi() -> bool:
         version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
     if version not in KNOWN_VERSIONS:
         spelled = ".".join(map(str, version or ["unknown"]))
-        LEANINGS.lacks(f"an FFI version that nonlin knows (its own is {spelled})", _REPLAYED)
+        PRIVATE_API.lacks(f"an FFI version that nonlin knows (its own is {spelled})", _REPLAYED)
     return version in KNOWN_VERSIONS
 
 
@@ -61,5 +61,5 @@ def _attribute(owner: Any, path: str, otherwise: Any, cost: str) -> Any:
     try:
         return attrgetter(path)(owner)
     except AttributeError:
-        LEANINGS.lacks(path, cost)
+        PRIVATE_API.lacks(path, cost)
         return otherwise

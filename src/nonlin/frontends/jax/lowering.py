@@ -17,7 +17,6 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
 from nonlin.backends.cpu import job_of, xla
-from nonlin.backends.native.jit import compiled_once
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.jax import jax_private
 from nonlin.frontends.jax.rounding import held_to_the_kernels
@@ -25,6 +24,7 @@ from nonlin.frontends.task import Task
 from nonlin.ir.interpret import FUNCTIONS, Library
 from nonlin.ir.lower import Program
 from nonlin.ir.text import digest
+from nonlin.native.jit import compiled_once
 
 _RENAMED = {"sigmoid": jax.lax.logistic, "rint": jnp.rint}
 

@@ -11,8 +11,8 @@ import numpy as np
 from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
 from nonlin.frontends.base import Frontend, shape_of
-from nonlin.frontends.mlx import broadcasting
-from nonlin.frontends.mlx.paths import FROM_MLX, TO_MLX, values
+from nonlin.frontends.mlx import reduction
+from nonlin.frontends.mlx.routing import FROM_MLX, TO_MLX, values
 from nonlin.frontends.task import Task
 
 
@@ -35,7 +35,7 @@ class MlxFrontend(Frontend):
         return array.astype(TO_MLX[dtype])
 
     def sum_to(self, terms: mx.array, shape: Ints) -> mx.array:
-        return broadcasting.sum_to(terms, shape)
+        return reduction.sum_to(terms, shape)
 
     def concatenate(self, arrays: Sequence[mx.array], axis: int) -> mx.array:
         return mx.concatenate(list(arrays), axis)
@@ -49,9 +49,7 @@ class MlxFrontend(Frontend):
     def evaluate(self, task: Task, arrays: Sequence[mx.array], shape: Ints) -> Sequence[mx.array]:
         # Widened first, so that MLX sums a broadcast array's gradient before it is rounded.
         full = [
-            x
-            if x.shape == shape
-            else broadcasting.broadcast(self.cast(x, task.dtype.compute), shape)
+            x if x.shape == shape else reduction.broadcast(self.cast(x, task.dtype.compute), shape)
             for x in arrays
         ]
         return _listed(_differentiable(task)(*full))

@@ -9,15 +9,16 @@ import numpy as np
 
 from nonlin.backends import layout
 from nonlin.backends.layout import Ints
-from nonlin.caching import cached_property
 from nonlin.dtypes import BYTE, FLOATS, DType
+from nonlin.frontends import ndarrays
 from nonlin.frontends.base import Frontend, halves
-from nonlin.frontends.direct import call_slot, ndarrays
-from nonlin.frontends.direct.entry import CONSTANTS, NUMBERS, Entry, Plan, make_entry
-from nonlin.frontends.direct.ndarrays import FROM_NUMPY, TO_NUMPY
+from nonlin.frontends.fastpath import vectorcall
+from nonlin.frontends.fastpath.dispatcher import CONSTANTS, NUMBERS, Entry, Plan, make_entry
+from nonlin.frontends.ndarrays import FROM_NUMPY, TO_NUMPY
 from nonlin.frontends.numpy import ufunc
 from nonlin.frontends.task import Task
 from nonlin.ir.definition import Definition
+from nonlin.utils.caching import cached_property
 
 _DLPACK_CPU = 1
 
@@ -54,7 +55,7 @@ class NumpyFrontend(Frontend):
         return None
 
     def serve(self, action: str, definition: Definition, *call: Any, **options: Any) -> Any:
-        call_slot.open_short_path(definition, self._entries)
+        vectorcall.open_short_path(definition, self._entries)
         return ufunc.serve(self, action, definition, *call, **options)
 
     def as_float(self, name: str, value: Any, like: Any = None) -> np.ndarray:

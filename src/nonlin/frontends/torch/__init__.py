@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from nonlin.caching import cached_property
-from nonlin.frontends.direct import call_slot
-from nonlin.frontends.direct.entry import CONSTANTS, Depth, Entry, make_entry
-from nonlin.frontends.torch import autograd, devices, memory, plans
+from nonlin.frontends.fastpath import vectorcall
+from nonlin.frontends.fastpath.dispatcher import CONSTANTS, Depth, Entry, make_entry
+from nonlin.frontends.torch import autograd, devices, kernels, memory
 from nonlin.frontends.torch.rules import TorchRules, can_overwrite
 from nonlin.ir.definition import Definition
+from nonlin.utils.caching import cached_property
 
 
 class TorchFrontend(TorchRules):
@@ -39,13 +39,13 @@ class TorchFrontend(TorchRules):
     def _learn(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Any:
         tensors = [each for each in values if isinstance(each, Tensor)]
         task, target = self.direct_task(definition, values), values[0] if inplace else out
-        if task is None or not plans.has_kernels(tensors):
+        if task is None or not kernels.has_kernels(tensors):
             return None
-        kind = plans.TO_TORCH[task.output_dtypes[0]], tensors[0].device
+        kind = kernels.TO_TORCH[task.output_dtypes[0]], tensors[0].device
         if target is not None and (getattr(target, "dtype", None), target.device) != kind:
             return None
-        if not plans.needs_gradient(tensors if out is None else [*tensors, out]):
-            serve: Any = plans.plan(task, tensors)
+        if not kernels.needs_gradient(tensors if out is None else [*tensors, out]):
+            serve: Any = kernels.plan(task, tensors)
         elif target is None:
             recipe = autograd.recipe_for(task, tensors)
             serve = partial(autograd.record if recipe.is_masked else autograd.apply, recipe)
@@ -60,7 +60,7 @@ class TorchFrontend(TorchRules):
             from nonlin.frontends.torch import dynamo
 
             return dynamo.serve(action, definition, *call, **options)
-        call_slot.open_short_path(definition, self._entries)
+        vectorcall.open_short_path(definition, self._entries)
         return super().serve(action, definition, *call, **options)
 
     def recorder(self, values: Sequence[Any]) -> Callable[..., Any] | None:

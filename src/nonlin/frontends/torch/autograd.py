@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from nonlin.frontends.base import halves
-from nonlin.frontends.recipe import Recipe, spread, wanted_by
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import masks, memory, operator, plans
+from nonlin.frontends.torch import kernels, masks, memory, operator
 from nonlin.frontends.torch import torch_private as private
-from nonlin.frontends.torch.plans import FROM_TORCH, entry, needs_gradient
-from nonlin.frontends.torch.replay import replay_for_export
+from nonlin.frontends.torch.autograd_plan import Recipe, spread, wanted_by
+from nonlin.frontends.torch.fallback import replay_for_export
+from nonlin.frontends.torch.kernels import FROM_TORCH, entry, needs_gradient
 
 
 def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -43,7 +43,7 @@ def can_train(tensors: Sequence[Tensor]) -> bool:
     """Whether `train` serves them. No mode has a say: a checkpoint must save the same twice."""
     if private.is_jit_tracing() or (private.in_functorch() and not private.outside_functorch):
         return False
-    return plans.has_kernels(tensors) and not _has_tangent(tensors)
+    return kernels.has_kernels(tensors) and not _has_tangent(tensors)
 
 
 def train(task: Task, tensors: Sequence[Tensor], axis: int | None = None) -> Tensor:
@@ -81,7 +81,7 @@ class TrainedActivation(torch.autograd.Function):
             (result,) = entry()(task, None, False, *inputs) or operator.values(task, inputs)
         else:
             ctx.mark_dirty(target)
-            (result,) = plans.run(task, inputs, [target])
+            (result,) = kernels.run(task, inputs, [target])
         ctx.recipe = recipe
         ctx.save_for_backward(*tensors)
         return result
@@ -112,7 +112,7 @@ class MaskedActivation(torch.autograd.Function):
             result, mask = entry()(task, None, False, *tensors) or masks.watched(task, tensors)
         else:
             ctx.mark_dirty(target)
-            result, mask = plans.run(
+            result, mask = kernels.run(
                 task, tensors, [target, memory.empty_like(target, torch.uint8)]
             )
         link, shape = result.new_empty(0), result.shape
@@ -145,10 +145,10 @@ _apply_masked: Callable[..., tuple[Tensor, Tensor]] = private.bare_apply(MaskedA
 
 
 def packed_gradient(task: Task, tensors: Sequence[Tensor], packed: Tensor, axis: int) -> Tensor:
-    if needs_gradient(tensors) or not plans.may_run(tensors):
+    if needs_gradient(tensors) or not kernels.may_run(tensors):
         return torch.cat(list(evaluate(task, tensors)), axis)
     gradient = memory.empty_like(packed)
-    plans.run(task, tensors, halves(gradient, axis))
+    kernels.run(task, tensors, halves(gradient, axis))
     return gradient
 
 
@@ -222,6 +222,6 @@ def _wants_standard_operators(tensors: Sequence[Tensor]) -> bool:
     if private.is_jit_tracing() or torch.compiler.is_exporting():
         return True
     if not private.CAN_TRANSFORM:
-        return not plans.has_kernels(tensors) or private.in_functorch() or _has_tangent(tensors)
+        return not kernels.has_kernels(tensors) or private.in_functorch() or _has_tangent(tensors)
     # The batches of `is_grads_batched` lose the graph of any autograd.Function.
     return private.is_functionalizing() or any(map(private.is_legacy_batch, tensors))

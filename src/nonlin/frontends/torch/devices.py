@@ -15,10 +15,10 @@ from nonlin.backends.cuda.compiler import OLDEST_ARCHITECTURE, version
 from nonlin.backends.cuda.device import get_device
 from nonlin.backends.metal import Metal
 from nonlin.backends.protocol import Backend
-from nonlin.extras import MissingExtraError
 from nonlin.frontends import probe
 from nonlin.frontends.torch import memory, torch_private
-from nonlin.locks import on_own_thread
+from nonlin.utils.errors import MissingExtraError
+from nonlin.utils.locks import on_own_thread
 
 parallel_for = torch_private.PARALLEL_FOR
 if hasattr(os, "register_at_fork"):  # OpenMP hangs in the child of a process that has used it

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from nonlin.frontends import names
-from nonlin.frontends.torch import torch_private
+from nonlin.frontends.torch import digests, torch_private
 from nonlin.frontends.torch.rules import TorchRules
 from nonlin.ir.definition import Definition
 
-_name_of = torch.compiler.assume_constant_result(names.name_of)
+_name_of = torch.compiler.assume_constant_result(digests.name_of)
 
 
 def serve(action: str, definition: Definition, arrays: Any, parameters: Any, **options: Any) -> Any:
@@ -24,10 +23,10 @@ def serve(action: str, definition: Definition, arrays: Any, parameters: Any, **o
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def opaque(action: str, name: str, arrays: Any, parameters: Any, **options: Any) -> Any:
-    torch_private.mark_cacheable(opaque, names.source_digest())
+    torch_private.mark_cacheable(opaque, digests.source_digest())
     arrays, parameters = tuple(map(_settle, arrays)), tuple(map(_settle, parameters))
     settled = {key: _settle(value) for key, value in options.items()}
-    return getattr(TorchRules(), action)(names.named(name), arrays, parameters, **settled)
+    return getattr(TorchRules(), action)(digests.named(name), arrays, parameters, **settled)
 
 
 def _settle(value: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from nonlin.backends import layout
 from nonlin.backends.layout import Ints, View
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import memory, operator, plans
+from nonlin.frontends.torch import kernels, memory, operator
 
 
 def watched(task: Task, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -35,17 +35,17 @@ def run_backward(
         return None
     mask, outputs = mask.contiguous(), None
     if sums or incoming.stride() != strides:
-        if not plans.may_run([mask, incoming]):
+        if not kernels.may_run([mask, incoming]):
             return None
         strides = layout.dense_strides(shape, strides)  # the order of the bits
         whole = incoming.new_empty(()).expand
         pairs = zip(sums or [shape] * len(task.output_dtypes), task.output_dtypes, strict=True)
-        made = [memory.empty_like(whole(own), plans.TO_TORCH[dtype]) for own, dtype in pairs]
+        made = [memory.empty_like(whole(own), kernels.TO_TORCH[dtype]) for own, dtype in pairs]
         outputs = tuple(t.as_strided_(shape, strides) if t.shape == shape else t for t in made)
         if sums:
-            views = View(tuple(shape), strides, 1), plans.view_of(incoming)
-            return plans.sum_into(task, tuple(shape), [mask, incoming], outputs, views)
-    return plans.entry()(task, outputs, False, mask, incoming)
+            views = View(tuple(shape), strides, 1), kernels.view_of(incoming)
+            return kernels.sum_into(task, tuple(shape), [mask, incoming], outputs, views)
+    return kernels.entry()(task, outputs, False, mask, incoming)
 
 
 def unpack(mask: Tensor, shape: Ints, strides: Ints) -> Tensor:

@@ -11,14 +11,14 @@ from llvmlite import ir
 from torch import Tensor
 
 from nonlin.backends.cpu import pages
-from nonlin.backends.native.builder import Function, Word
-from nonlin.backends.native.cpython import Python, builtin, define_question, forever
-from nonlin.backends.native.jit import Code, for_the_process
-from nonlin.backends.native.loops import ViewField, elements_of, has_no_gaps
+from nonlin.backends.loops import ViewField, elements_of, has_no_gaps
 from nonlin.dtypes import FLOATS
-from nonlin.frontends.direct import dlpack
-from nonlin.frontends.direct.entry import Depth, Reader
+from nonlin.frontends.fastpath import dlpack
+from nonlin.frontends.fastpath.dispatcher import Depth, Reader
 from nonlin.frontends.torch import torch_private as private
+from nonlin.native.builder import Function, Word
+from nonlin.native.cpython import Python, builtin, define_question, forever
+from nonlin.native.jit import Code, for_the_process
 
 # DLPack takes a millisecond to refuse a quantized tensor. Until one is met, no call pays to ask.
 has_met_quantized = ctypes.c_int64()

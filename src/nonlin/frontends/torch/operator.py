@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from nonlin.dtypes import PRECISIONS
-from nonlin.frontends.recipe import spread, wanted_by
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import plans, torch_private
-from nonlin.frontends.torch.replay import replay
+from nonlin.frontends.torch import kernels, torch_private
+from nonlin.frontends.torch.autograd_plan import spread, wanted_by
+from nonlin.frontends.torch.fallback import replay
 from nonlin.ir.text import from_text, to_text
 
 
 def values(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs, where autograd has been seen to: by a kernel, this operator or a replay."""
     tensors = [each.resolve_neg() if each.is_neg() else each for each in tensors]
-    if plans.has_kernels(tensors):
-        return _run(task, tensors) if plans.may_run(tensors) else _call(task, tensors)
+    if kernels.has_kernels(tensors):
+        return _run(task, tensors) if kernels.may_run(tensors) else _call(task, tensors)
     # Under a compiler, a kernel pays only where arithmetic, not memory, is the cost.
     is_traced = all(
         type(each) in torch_private.TRACED and each.device.type == "cpu" for each in tensors
@@ -55,7 +55,7 @@ def _task(text: str, scalars: Sequence[float], outputs: str) -> Task:
 
 
 def _run(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return plans.run(task, tensors) if plans.has_kernels(tensors) else replay(task, tensors)
+    return kernels.run(task, tensors) if kernels.has_kernels(tensors) else replay(task, tensors)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -65,7 +65,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _backward(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
     tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[0]
-    task = ctx.task.gradient(wanted_by(needs), [plans.FROM_TORCH[t.dtype] for t in tensors])
+    task = ctx.task.gradient(wanted_by(needs), [kernels.FROM_TORCH[t.dtype] for t in tensors])
     gradients = spread(_call(task, [*tensors, *incoming]), needs)
     return gradients, None, None if ctx.task.scalars else [], None
 
@@ -77,7 +77,7 @@ _library.define(
 )
 _library.impl("evaluate", lambda t, *task: _run(_task(*task), t), "CompositeExplicitAutograd")
 torch.library.register_fake(
-    "nonlin::evaluate", lambda t, *task: plans.empty_outputs(_task(*task), t), lib=_library
+    "nonlin::evaluate", lambda t, *task: kernels.empty_outputs(_task(*task), t), lib=_library
 )
 torch.library.register_autograd(
     "nonlin::evaluate", _backward, setup_context=_setup_context, lib=_library

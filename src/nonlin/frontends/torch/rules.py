@@ -16,9 +16,9 @@ from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
 from nonlin.frontends.base import Frontend, destination
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import autograd, memory, plans, torch_private
-from nonlin.frontends.torch.codes import look_up, on_quantized_tensor
-from nonlin.frontends.torch.plans import FROM_TORCH, TO_TORCH, needs_gradient
+from nonlin.frontends.torch import autograd, kernels, memory, torch_private
+from nonlin.frontends.torch.kernels import FROM_TORCH, TO_TORCH, needs_gradient
+from nonlin.frontends.torch.quantized import look_up, on_quantized_tensor
 from nonlin.ir.definition import Definition
 
 
@@ -113,7 +113,7 @@ class TorchRules(Frontend):
             raise RuntimeError(f"{name}: an inference tensor is read-only outside inference mode")
         # On MPS, data_ptr() is a buffer's handle plus an offset, so only views can be compared.
         others = [t for t in arrays if is_plain(t) and (not t.is_mps or _same_storage(t, out))]
-        placed = [(each.data_ptr(), plans.view_of(each)) for each in (out, *others)]
+        placed = [(each.data_ptr(), kernels.view_of(each)) for each in (out, *others)]
         layout.check_destination(name, placed[0], placed[1:])
 
     def evaluate_into(
@@ -129,9 +129,9 @@ class TorchRules(Frontend):
             raise RuntimeError(
                 f"{name}: a leaf Variable that requires grad is being used in an in-place operation"
             )
-        direct = plans.may_run([*arrays, out])
+        direct = kernels.may_run([*arrays, out])
         if direct and not tracked:
-            plans.run(task, arrays, [out])
+            kernels.run(task, arrays, [out])
             torch.autograd.graph.increment_version(out)
         elif direct and can_overwrite(out, arrays):
             autograd.record(autograd.recipe_for(task, arrays), out, *arrays)

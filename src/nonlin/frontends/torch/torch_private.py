@@ -12,12 +12,12 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from nonlin.frontends.leanings import Leanings
+from nonlin.frontends.private_api import PrivateApi
 
 T = TypeVar("T", bound=Tensor)
 
-LEANINGS = Leanings("PyTorch", "torch")
-_find, _symbol = LEANINGS.find, partial(LEANINGS.symbol, Path(torch.__file__).parent / "lib")
+PRIVATE_API = PrivateApi("PyTorch", "torch")
+_find, _symbol = PRIVATE_API.find, partial(PRIVATE_API.symbol, Path(torch.__file__).parent / "lib")
 _SLOWER = "calls take some microseconds longer"
 _REPLAYED = "transforms and compilers get standard operators"
 _KEPT = "patched models run their own code"
@@ -93,7 +93,7 @@ LIBRARY_SWITCHES = [
 ]
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 # The names that `patch` cannot do without, and that this PyTorch lacks.
-MISSING_FOR_PATCH = [name for name, cost in LEANINGS.missing.items() if _KEPT in cost]
+MISSING_FOR_PATCH = [name for name, cost in PRIVATE_API.missing.items() if _KEPT in cost]
 
 SavedTensorHooks: TypeAlias = tuple[Callable[[Tensor], object], Callable[[Any], Tensor]]
 

@@ -14,7 +14,7 @@ from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node, size_limit
 from nonlin.ir.value import Value, as_real
 from nonlin.models.capture.steps import NAMES, REALS, Step, Term
-from nonlin.spellings import translate
+from nonlin.tracing import translate
 
 # For each step: its result's dtype, and its operands, as earlier lines or ~i for the ith leaf.
 Lines = tuple[tuple[Step, torch.dtype, tuple[int, ...]], ...]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from nonlin.backends import layout
-from nonlin.frontends.recipe import wanted_by
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import FRONTEND, autograd, plans
+from nonlin.frontends.torch import FRONTEND, autograd, kernels
 from nonlin.frontends.torch import torch_private as private
+from nonlin.frontends.torch.autograd_plan import wanted_by
 from nonlin.ir.definition import MAX_ARGUMENTS
 from nonlin.models.capture import trials
 from nonlin.models.capture.chains import Chain
@@ -75,7 +75,7 @@ class Kernel:
         task, tracker, model = self.chain.task, trackers.current(), tensors[self._model]
         if not inplace and (0 in model.stride() or not _lies_in_order(model, self._strides)):
             return None
-        for index, tensor in enumerate(tensors if plans.needs_gradient(tensors) else ()):
+        for index, tensor in enumerate(tensors if kernels.needs_gradient(tensors) else ()):
             if not self.profile.reached[index]:
                 tensors[index] = tensor = tensor.detach()
             # The model is free to overwrite what PyTorch would not have kept.
@@ -105,7 +105,7 @@ class Kernel:
 
 
 def _run_again(task: Task, tensors: Sequence[Tensor]) -> Tensor:
-    return plans.run(task, tensors)[0]
+    return kernels.run(task, tensors)[0]
 
 
 def run_one_step(term: Term, *, inplace: bool) -> tuple[Tensor | None, Chain | None]:
@@ -113,7 +113,7 @@ def run_one_step(term: Term, *, inplace: bool) -> tuple[Tensor | None, Chain | N
     x = term.operands[0]
     is_leaf = x.requires_grad and private.base_of(x).is_leaf
     is_fixed = inplace and (is_leaf or x.is_inference() or 0 in x.stride())
-    if is_fixed or not plans.has_kernels(term.operands) or term.operands[-1].device != x.device:
+    if is_fixed or not kernels.has_kernels(term.operands) or term.operands[-1].device != x.device:
         return None, None
     kind = result_type(term, x.device)
     term.dtype = kind.dtype

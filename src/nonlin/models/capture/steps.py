@@ -15,10 +15,10 @@ from torch.nn import functional
 
 from nonlin.definitions import activations
 from nonlin.dtypes import FLOATS
-from nonlin.frontends.torch.plans import TO_TORCH
+from nonlin.frontends.torch.kernels import TO_TORCH
 from nonlin.models.calls import Args, Function, Kwargs, autocast_dtype, is_dense
 from nonlin.models.lazy import deferred_of
-from nonlin.spellings.table import TORCH
+from nonlin.tracing.spellings import TORCH
 
 REALS = {TO_TORCH[each]: each for each in FLOATS.values()}
 NAMES: dict[Any, str] = {

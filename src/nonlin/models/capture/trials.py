@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nonlin.caching import remember
 from nonlin.models.calls import Args, Function, Kwargs, autocast_dtype, unobserved
 from nonlin.models.capture.chains import Chain
 from nonlin.models.capture.steps import Term
 from nonlin.models.report import LeftAlone
+from nonlin.utils.caching import remember
 
 
 class StepResult(NamedTuple):

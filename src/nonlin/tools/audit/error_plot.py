@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nonlin.catalog import Variant
 from nonlin.dtypes import FLOAT64, DType
-from nonlin.frontends.direct.ndarrays import TO_NUMPY
+from nonlin.frontends.ndarrays import TO_NUMPY
 from nonlin.tools import plotting
 from nonlin.tools.audit.own_check import check_of
 from nonlin.tools.audit.subjects import Subject
+from nonlin.tools.catalog import Variant
 
 _BINS = 200
 _CEILING = 1e8

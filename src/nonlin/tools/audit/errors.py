@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.catalog import Variant
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.tools.audit.inputs import other_factor
 from nonlin.tools.audit.references import PRODUCTS, REFERENCES
 from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.audit.truth import Truth, true_values
+from nonlin.tools.catalog import Variant
 
 _EXPONENT = np.uint64(0x7FF << 52)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nonlin.dtypes import FLOAT32, FLOAT64, DType
-from nonlin.frontends.direct.ndarrays import TO_NUMPY
+from nonlin.frontends.ndarrays import TO_NUMPY
 
 BLOCK = 1 << 15  # small enough for the references' temporaries to stay in cache
 _KINKS = (0, 0.5, 1, 3, 6, 20)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.catalog import Variant
 from nonlin.dtypes import DType
 from nonlin.tools.audit.errors import Check, distance_and_unit, forgive_vanishing
 from nonlin.tools.audit.precise import Precise
 from nonlin.tools.audit.truth import split
+from nonlin.tools.catalog import Variant
 
 _TOLERATED = 32  # ULPs: a formula of several roundings has lost no more than a digit or two
 _GAP = 24  # good inputs in a row that end a range of bad ones

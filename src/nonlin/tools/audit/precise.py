@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nonlin.dtypes import DType
-from nonlin.extras import require
 from nonlin.ir.composite import inline, is_elementary
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import ordered
 from nonlin.ir.interpret import Library, interpret
+from nonlin.utils.extras import require
 
 _HUGE = 5000  # bits. Beyond this an exponential is 0 or infinite, and an angle is unknown.
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.catalog import Variant
-from nonlin.extras import require
+from nonlin.tools.catalog import Variant
 from nonlin.tools.own import in_torch
+from nonlin.utils.extras import require
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nonlin.dtypes import FLOAT64, DType
-from nonlin.extras import require
+from nonlin.utils.extras import require
 
 
 class Truth(NamedTuple):

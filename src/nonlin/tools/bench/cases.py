@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from nonlin import ops
-from nonlin.catalog import VARIANTS
 from nonlin.core import activation
 from nonlin.definitions import activations
 from nonlin.dtypes import FLOAT32
-from nonlin.extras import require
 from nonlin.tools.bench import peers, timing
 from nonlin.tools.bench.learned import learned
 from nonlin.tools.bench.overhead import calls, fusion
 from nonlin.tools.bench.rows import Row, compare, label_of, saved_bytes
 from nonlin.tools.bench.timing import Call
 from nonlin.tools.bench.workload import Workload
+from nonlin.tools.catalog import VARIANTS
+from nonlin.utils.extras import require
 
 _SIZE = 1 << 20
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.catalog import Variant
+from nonlin.tools.catalog import Variant
 
 Functions = dict[str, Callable[..., Any]]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from nonlin.core import activation
 from nonlin.definitions import activations
-from nonlin.extras import require
 from nonlin.tools.bench.rows import Row, compare, label_of
 from nonlin.tools.bench.timing import Call
+from nonlin.utils.extras import require
 
 
 def learned(rounds: int) -> Iterable[Row]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Sequence
 
-from nonlin.printing import Columns, Say, short_bytes, short_count, short_time
 from nonlin.tools.bench.rows import Row
+from nonlin.utils.printing import Columns, Say, short_bytes, short_count, short_time
 
 _SETTING = ("dtype", "size", "direction", "layout")
 _WIDTHS = {"dtype": 8, "size": 5, "direction": 0, "layout": 13, "fastest peer": 0}

@@ -11,8 +11,8 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 from nonlin.dtypes import DType
-from nonlin.extras import MissingExtraError
-from nonlin.frontends.torch.plans import TO_TORCH
+from nonlin.frontends.torch.kernels import TO_TORCH
+from nonlin.utils.errors import MissingExtraError
 
 # Built with random weights: a model type, and how it differs from that type's defaults.
 _B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}

@@ -6,8 +6,8 @@ import argparse
 from typing import Any
 
 from nonlin.dtypes import FLOAT32, DType
-from nonlin.extras import require
-from nonlin.printing import Say, table
+from nonlin.utils.extras import require
+from nonlin.utils.printing import Say, table
 
 _STEPS = 5
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.models import patch
-from nonlin.printing import Say, short_bytes, short_time
 from nonlin.tools.bench.allocator import allocations, held_after
 from nonlin.tools.bench.model_loading import checkpoint_layers
 from nonlin.tools.bench.timing import without_collection
+from nonlin.utils.printing import Say, short_bytes, short_time
 
 
 class Contender:

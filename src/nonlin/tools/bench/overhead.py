@@ -12,15 +12,15 @@ from llvmlite import ir
 
 from nonlin.backends.cuda import Cuda
 from nonlin.backends.cuda.launch import Door
-from nonlin.backends.native.builder import Function
-from nonlin.backends.native.jit import Code
-from nonlin.catalog import UNARY
 from nonlin.core import activation
 from nonlin.definitions import hardshrink, prelu, sigmoid, silu, swiglu
-from nonlin.extras import require
+from nonlin.native.builder import Function
+from nonlin.native.jit import Code
 from nonlin.tools.bench import formulas
 from nonlin.tools.bench.rows import Row, compare, label_of
 from nonlin.tools.bench.timing import Call
+from nonlin.tools.catalog import UNARY
+from nonlin.utils.extras import require
 
 _SMALL = 64
 

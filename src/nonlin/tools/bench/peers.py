@@ -12,11 +12,11 @@ import numpy as np
 
 from nonlin.backends.threads import get_num_threads
 from nonlin.dtypes import BFLOAT16, FLOAT64
-from nonlin.extras import require
 from nonlin.tools.bench import formulas
 from nonlin.tools.bench.timing import Call
 from nonlin.tools.bench.workload import Workload
 from nonlin.tools.own import in_torch
+from nonlin.utils.extras import require
 
 
 def with_autograd(work: Workload, function: Callable[..., Any]) -> Call:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nonlin.printing import short_count
 from nonlin.tools import plotting
 from nonlin.tools.bench.rows import Row
+from nonlin.utils.printing import short_count
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:

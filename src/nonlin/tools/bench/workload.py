@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.catalog import Variant
 from nonlin.dtypes import DType
-from nonlin.extras import require
-from nonlin.frontends.direct.ndarrays import TO_NUMPY
-from nonlin.printing import short_bytes, short_count
+from nonlin.frontends.ndarrays import TO_NUMPY
+from nonlin.tools.catalog import Variant
+from nonlin.utils.extras import require
+from nonlin.utils.printing import short_bytes, short_count
 
 LAYOUTS = ("contiguous", "rows", "channels-last", "step-2", "mixed")
 _ROW = 256

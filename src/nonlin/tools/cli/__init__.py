@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import nonlin
-from nonlin.backends.protocol import KernelError
-from nonlin.extras import MissingExtraError
-from nonlin.suggestions import suggest
 from nonlin.tools.cli import audit_command, bench_command, info_command, source_command
+from nonlin.utils.errors import KernelError, MissingExtraError
+from nonlin.utils.printing import suggest
 
 _COMMANDS = {
     "bench": bench_command,

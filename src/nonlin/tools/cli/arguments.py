@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from nonlin.dtypes import FLOAT64, FLOATS, DType, parse_dtype
-from nonlin.extras import require
 from nonlin.tools.own import find
 from nonlin.tools.reports import Outcome
+from nonlin.utils.extras import require
 
 T = TypeVar("T")
 

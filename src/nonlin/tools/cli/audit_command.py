@@ -8,17 +8,17 @@ from dataclasses import asdict
 
 from tqdm import tqdm
 
-from nonlin.catalog import TRIALS, VARIANTS, Variant
 from nonlin.dtypes import FLOAT32, FLOAT64, FLOATS, DType
-from nonlin.extras import require
-from nonlin.printing import Columns, short_count
 from nonlin.tools import reports
 from nonlin.tools.audit.error_plot import plot
 from nonlin.tools.audit.inputs import Inputs, inputs_for, sampled
 from nonlin.tools.audit.measure import Finding, measure
 from nonlin.tools.audit.own_check import check_of
 from nonlin.tools.audit.subjects import Subject
+from nonlin.tools.catalog import TRIALS, VARIANTS, Variant
 from nonlin.tools.cli import arguments
+from nonlin.utils.extras import require
+from nonlin.utils.printing import Columns, short_count
 
 # What the command means when it is given nothing, and what it then adds.
 QUICK_LOOK = "--dtype float32 bfloat16 --samples 2^17"

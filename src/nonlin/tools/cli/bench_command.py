@@ -14,10 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nonlin.backends.threads import get_num_threads, set_num_threads
-from nonlin.catalog import UNARY, VARIANTS
 from nonlin.dtypes import BFLOAT16, FLOAT32
-from nonlin.extras import require
-from nonlin.printing import Say
 from nonlin.tools import reports
 from nonlin.tools.bench import model_report, rows
 from nonlin.tools.bench.cases import CASES
@@ -25,7 +22,10 @@ from nonlin.tools.bench.listing import Listing
 from nonlin.tools.bench.peers import PEERS
 from nonlin.tools.bench.speed_plot import plot
 from nonlin.tools.bench.workload import LAYOUTS, Workload
+from nonlin.tools.catalog import UNARY, VARIANTS
 from nonlin.tools.cli import arguments
+from nonlin.utils.extras import require
+from nonlin.utils.printing import Say
 
 # What the command means when it is given nothing, and what it then adds.
 QUICK_LOOK = "relu hardsigmoid hardshrink sigmoid tanh silu gelu mish snake"

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import nonlin
-from nonlin.backends.native.target import host
-from nonlin.frontends.direct import call_slot
-from nonlin.frontends.leanings import Leanings
-from nonlin.printing import table
+from nonlin.frontends.fastpath import vectorcall
+from nonlin.frontends.private_api import PrivateApi
+from nonlin.native.target import host
 from nonlin.tools import reports
+from nonlin.utils.printing import table
 
 Route = tuple[str, str]  # a device, and its path
 _REPLAYED = "replayed as PyTorch operations"
@@ -53,7 +53,7 @@ def _rows(
 def _numpy(numpy: Any) -> Iterator[Route]:
     yield "cpu", "CPU kernels"
     nonlin.relu(0.0)
-    yield from _missing(call_slot.LEANINGS)
+    yield from _missing(vectorcall.PRIVATE_API)
 
 
 def _torch(torch: Any) -> Iterator[Route]:
@@ -72,10 +72,10 @@ def _torch(torch: Any) -> Iterator[Route]:
     if torch.backends.mps.is_available():
         yield "mps", path("mps", 0, "Metal")
     yield "ROCm and others", _REPLAYED
-    yield from _missing(torch_private.LEANINGS)
+    yield from _missing(torch_private.PRIVATE_API)
 
 
-def _missing(leanings: Leanings) -> Iterator[Route]:
+def _missing(leanings: PrivateApi) -> Iterator[Route]:
     for name, cost in leanings.missing.items():
         yield "", f"{leanings.library} lacks {name}, so {cost}"
 
@@ -85,11 +85,11 @@ def _jax(jax: Any) -> Iterator[Route]:
 
     yield "cpu", describe_path()
     yield "others", "replayed as jax.numpy operations"
-    yield from _missing(jax_private.LEANINGS)
+    yield from _missing(jax_private.PRIVATE_API)
 
 
 def _mlx(mx: Any) -> Iterator[Route]:
-    from nonlin.frontends.mlx.paths import describe_path
+    from nonlin.frontends.mlx.routing import describe_path
 
     for name in ("cpu", "gpu"):
         device = mx.Device(getattr(mx, name))

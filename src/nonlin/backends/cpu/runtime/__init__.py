@@ -11,14 +11,14 @@ from llvmlite import ir
 from nonlin.backends.cpu.runtime.balance import define_balance
 from nonlin.backends.cpu.runtime.job import UNIT, FrameField, JobField
 from nonlin.backends.cpu.runtime.pool import State, define_share
-from nonlin.backends.cpu.runtime.summing import define_sum_walk
+from nonlin.backends.cpu.runtime.reduction import define_sum_walk
 from nonlin.backends.cpu.runtime.walk import define_walk, prepare_loops
-from nonlin.backends.native.builder import Function
-from nonlin.backends.native.cpython import Python, forever
-from nonlin.backends.native.jit import Code, for_the_process
-from nonlin.backends.native.loops import LoopsField
-from nonlin.backends.native.target import Target, host
-from nonlin.backends.protocol import KernelError
+from nonlin.backends.loops import LoopsField
+from nonlin.native.builder import Function
+from nonlin.native.cpython import Python, forever
+from nonlin.native.jit import Code, for_the_process
+from nonlin.native.target import Target, host
+from nonlin.utils.errors import KernelError
 
 _UNITS_UNDER_GIL = 4  # for less work than this, handing the GIL over costs more than it frees
 _GRAINS_TO_BALANCE = 32  # for less, passing flags between cores costs more than it saves

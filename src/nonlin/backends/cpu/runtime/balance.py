@@ -10,7 +10,7 @@ from enum import IntEnum
 
 from llvmlite import ir
 
-from nonlin.backends.native.builder import Function, Word
+from nonlin.native.builder import Function, Word
 
 _MOST_PIECES = 256
 

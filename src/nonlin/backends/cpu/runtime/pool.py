@@ -10,9 +10,9 @@ from enum import IntEnum
 
 from llvmlite import ir
 
-from nonlin.backends.native.builder import Function, Word
-from nonlin.backends.native.cpython import c_api
-from nonlin.backends.native.target import Target
+from nonlin.native.builder import Function, Word
+from nonlin.native.cpython import c_api
+from nonlin.native.target import Target
 
 MAX_THREADS = 256
 _SPINS = 2000  # tens of microseconds: long enough to catch the next call of a loop

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from nonlin.backends.native.builder import Function, Word
-from nonlin.backends.native.loops import OperandField
+from nonlin.backends.loops import OperandField
+from nonlin.native.builder import Function, Word
 
 _CHUNK = 32  # bytes moved at a time
 TILE = 8  # rows and columns transposed at a time

@@ -15,9 +15,9 @@ from llvmlite import ir
 from nonlin.backends.cpu.loop import STEP
 from nonlin.backends.cpu.runtime.job import UNIT, FrameField, JobField
 from nonlin.backends.cpu.runtime.staging import TILE, advance, define_move, locate
-from nonlin.backends.native.builder import WORD, Function, Word
-from nonlin.backends.native.loops import LoopsField, OperandField, operand_of
-from nonlin.backends.native.target import Target
+from nonlin.backends.loops import LoopsField, OperandField, operand_of
+from nonlin.native.builder import WORD, Function, Word
+from nonlin.native.target import Target
 
 BLOCK = 512  # elements in a buffer
 TILE_WIDTH = BLOCK // TILE  # the longest rows of which a buffer holds enough to transpose

@@ -1,0 +1,197 @@
+"""The three ways to a task's values on MLX arrays: Metal kernels, CPU kernels and a replay."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from nonlin.backends.gpu import grid, signature
+from nonlin.backends.gpu.printer import print_library
+from nonlin.backends.metal import mlx_kernel
+from nonlin.backends.metal.msl import METAL
+from nonlin.dtypes import FLOAT32, FLOATS, DType
+from nonlin.frontends import ndarrays, probe
+from nonlin.frontends.mlx import mlx_private
+from nonlin.frontends.task import Task
+from nonlin.ir.graph import node
+from nonlin.ir.interpret import Library, interpret
+from nonlin.ir.lower import Program
+from nonlin.utils.errors import KernelError
+
+TO_MLX: dict[DType, mx.Dtype] = {dtype: getattr(mx, name) for name, dtype in FLOATS.items()}
+FROM_MLX = {theirs: ours for ours, theirs in TO_MLX.items()}
+
+MAX_THREADS = 2**30  # in one row of a grid, whose sizes are int32
+_SMALL = 8  # MLX puts an input of fewer elements in the constant address space
+
+
+def values(task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
+    """The outputs for arrays of one shape. MLX must not try to differentiate them."""
+    if mx.default_device().type == mx.cpu:
+        return _on_cpu(task, arrays) if mlx_private.evaluate(arrays) else replay(task, arrays)
+    if not _metal_works():
+        return replay(task, arrays)
+    if not mlx_private.VMAP_KEEPS_OUT and mlx_private.may_be_vmapped(arrays):
+        _warn_of_old_mlx()
+        return replay(task, arrays)
+    return on_metal(task, arrays)
+
+
+@cache
+def _warn_of_old_mlx() -> None:
+    warnings.warn(
+        "MLX before 0.32.5 cannot vmap a Metal kernel, and nonlin cannot tell mx.vmap from "
+        "mx.compile. Inside mx.compile, activations are replayed as MLX operations; upgrade MLX.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def describe_path() -> str:
+    if mx.default_device().type == mx.cpu:
+        return "CPU kernels; replayed as MLX operations inside mx.compile"
+    return "Metal kernels" if _metal_works() else "replayed as MLX operations"
+
+
+def on_metal(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
+    program, shape, count = _program(task, arrays), arrays[0].shape, arrays[0].size
+    if 0 < count < _SMALL:
+        repeated = [mx.broadcast_to(each, (_SMALL, *shape)) for each in arrays]
+        return [each[0] for each in on_metal(task, repeated)]
+    kernel, uniforms = _metal_kernel(program, len(shape)), program.uniforms(task.scalars)
+    if not count:
+        return [mx.zeros(shape, TO_MLX[dtype]) for dtype in task.output_dtypes]
+    threads = grid.thread_count(program, "strided", count)
+    outputs = kernel(
+        inputs=[*map(_as_stored, arrays), *([mx.array(uniforms, mx.float32)] if uniforms else [])],
+        output_shapes=[shape] * len(task.output_dtypes),
+        output_dtypes=[_storage(dtype) for dtype in task.output_dtypes],
+        grid=(min(threads, MAX_THREADS), -(-threads // MAX_THREADS), 1),
+        threadgroup=(grid.TILE, 1, 1),
+    )
+    return [x.view(TO_MLX[dtype]) for x, dtype in zip(outputs, task.output_dtypes, strict=True)]
+
+
+def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
+    """The kernel's own primitives: MLX has no erfc, and its exp and erf lose the tails."""
+    program, shape = _program(task, arrays), arrays[0].shape
+    real, bits = TO_MLX[program.compute], getattr(mx, f"uint{program.compute.bits}")
+    can_widen = program.compute is FLOAT32 and mx.default_device().type == mx.cpu
+
+    # Made from its bits, or mx.compile would print it into its code with too few digits.
+    def constant(value: float) -> mx.array:
+        pattern = np.frombuffer(program.compute.encode(value), f"u{program.compute.size}")
+        return mx.array(pattern).view(real)
+
+    library: Library = {
+        "real": constant,
+        "integer": lambda value: mx.array(
+            np.array([value % (1 << program.compute.bits)], f"u{program.compute.size}")
+        ),
+        "truth": lambda value: mx.array([value]),
+        "not": mx.logical_not,
+        "select": mx.where,
+        "abs": mx.abs,
+        "sqrt": mx.sqrt,
+        "floor": mx.floor,
+        "rint": mx.round,
+        "fma": _fma_in_float64 if can_widen else partial(_fma_by_halves, program.compute),
+        "round": lambda x, dtype: x.astype(TO_MLX[dtype]).astype(real),
+        "to_bits": lambda x: x.view(bits),
+        "from_bits": lambda x: x.view(real),
+    }
+    known = {
+        node("input", attr=i): x.astype(real).reshape(shape or 1) for i, x in enumerate(arrays)
+    }
+    for index, value in enumerate(program.uniforms(task.scalars)):
+        known[node("uniform", attr=index)] = library["real"](value)
+    results = interpret(program.results, library, known, program.dtype)
+    return [
+        mx.broadcast_to(result.astype(TO_MLX[dtype]), shape or (1,)).reshape(shape)
+        for result, dtype in zip(results, task.output_dtypes, strict=True)
+    ]
+
+
+def _fma_in_float64(a: mx.array, b: mx.array, c: mx.array) -> mx.array:
+    return (a.astype(mx.float64) * b.astype(mx.float64) + c.astype(mx.float64)).astype(mx.float32)
+
+
+def _fma_by_halves(dtype: DType, a: mx.array, b: mx.array, c: mx.array) -> mx.array:
+    """Nearly as good, with no wider type: the products of half-length numbers are exact."""
+
+    def halves(x: mx.array) -> tuple[mx.array, mx.array]:
+        stretched = x * mx.array([2.0 ** ((dtype.digits + 1) // 2) + 1], x.dtype)
+        high = stretched - (stretched - x)
+        return high, x - high
+
+    (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total = product + c
+    lost = lost + ((product - (total - (total - product))) + (c - (total - product)))
+    return mx.where(mx.isfinite(lost) & (lost != 0), total + lost, total)
+
+
+def _program(task: Task, arrays: Sequence[mx.array]) -> Program:
+    return task.program([FROM_MLX[each.dtype] for each in arrays])
+
+
+def _on_cpu(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
+    results = ndarrays.evaluate(task, list(map(_to_numpy, arrays)))
+    return list(map(_from_numpy, results))
+
+
+def _storage(dtype: DType) -> mx.Dtype:
+    return mx.uint16 if dtype.bits == 16 else TO_MLX[dtype]
+
+
+def _as_stored(array: mx.array) -> mx.array:
+    return array.view(_storage(FROM_MLX[array.dtype]))
+
+
+def _to_numpy(array: mx.array) -> np.ndarray:
+    return np.asarray(_as_stored(array)).view(ndarrays.TO_NUMPY[FROM_MLX[array.dtype]])
+
+
+def _from_numpy(array: np.ndarray) -> mx.array:
+    return mx.array(array.view(f"u{array.itemsize}")).view(TO_MLX[ndarrays.FROM_NUMPY[array.dtype]])
+
+
+def _metal_kernel(program: Program, rank: int) -> Any:
+    if ("mlx", rank) not in program.compiled:
+        header, body = print_library(program, METAL), mlx_kernel.print_body(program, rank)
+        # MLX caches by name, which two definitions may share.
+        digest = hashlib.sha256((header + body).encode()).hexdigest()[:16]
+        program.compiled["mlx", rank] = mx.fast.metal_kernel(
+            name=signature.kernel_name(program, digest),
+            input_names=mlx_kernel.input_names(program),
+            output_names=[each.name for each in signature.outputs(program)],
+            source=body,
+            header=header,
+            ensure_row_contiguous=False,
+        )
+    return program.compiled["mlx", rank]
+
+
+@cache
+def _metal_works() -> bool:
+    if not mx.metal.is_available():
+        return False
+    fault = probe.find_fault(_run_probe)
+    if fault:
+        probe.warn_of(fault, "the Apple GPU", "MLX")
+    return fault is None
+
+
+def _run_probe(task: Task, arrays: Sequence[np.ndarray], columns: slice) -> list[np.ndarray]:
+    try:
+        outputs = on_metal(task, [_from_numpy(each)[:, columns] for each in arrays])
+        mx.eval(*outputs)  # only now is the kernel compiled
+    except RuntimeError as error:
+        raise KernelError(str(error)) from error
+    return list(map(_to_numpy, outputs))

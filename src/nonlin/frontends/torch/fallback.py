@@ -1,0 +1,74 @@
+"""A task as PyTorch's own operations: for tracers, compilers and devices with no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nonlin.frontends.base import shape_of
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch.kernels import TO_TORCH
+from nonlin.ir.interpret import FUNCTIONS, Library, from_fewer_functions
+
+
+def library_for(like: Tensor) -> Library:
+    library: Library = {
+        **{name: getattr(torch, name.replace("rint", "round")) for name in FUNCTIONS},
+        "real": lambda value: like.new_full((), value),
+        "truth": lambda value: like.new_full((), value) != 0,
+        "round": lambda array, dtype: _cast(_cast(array, TO_TORCH[dtype]), like.dtype),
+        "select": torch.where,
+    }
+    # The exporters' own stand-ins lose the tails.
+    return (
+        {**library, **from_fewer_functions(library)} if torch.onnx.is_in_onnx_export() else library
+    )
+
+
+def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if any(map(_was_freed, tensors)):
+        raise RuntimeError(f"{task.formula.name}: a tensor's storage was freed: it has no memory")
+    compute = TO_TORCH[task.dtype.compute]
+    arrays = [_cast(each, compute) for each in tensors]
+    library = library_for(arrays[0])
+    outputs: list[Tensor] = []
+    shape = shape_of(task.formula.name, tensors)
+    for index, result in enumerate(task.replay(library, arrays)):
+        own = tensors[task.like[index]].shape if task.like else shape
+        if own != shape:
+            result = result.expand(shape).sum_to_size(own)
+        result = _cast(result, TO_TORCH[task.output_dtypes[index]])
+        if result.shape != own:
+            result = result.expand(own).clone()
+        elif any(result is other for other in (*tensors, *outputs)) or own != shape:
+            result = result.clone()
+        outputs.append(result)
+    return outputs
+
+
+def replay_for_export(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A replay that PyTorch itself will differentiate, if the recording is ever trained."""
+    if not task.formula.overrides_derivative:
+        return replay(task, tensors)
+    # Add a zero whose gradient is the derivative that the user gave.
+    still = [each.detach() for each in tensors]
+    zeros = [(each - fixed).nan_to_num() for each, fixed in zip(tensors, still, strict=True)]
+    tangent = task.derive(
+        task.formula.jvp(tuple(range(len(tensors)))), task.output_dtypes, task.like
+    )
+    pairs = zip(replay(task, still), replay(tangent, [*still, *zeros]), strict=True)
+    return [value + zero.nan_to_num() for value, zero in pairs]
+
+
+def _was_freed(tensor: Tensor) -> bool:
+    try:
+        is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter)
+        return is_ordinary and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+    except RuntimeError:  # it is a wrapper, which never had storage
+        return False
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

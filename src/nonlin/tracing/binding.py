@@ -1,0 +1,107 @@
+"""A call of PyTorch's or NumPy's on traced values, bound to its entry in the table."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from inspect import signature
+
+from nonlin.ir.value import Value, as_real
+from nonlin.tracing import grad_modes
+from nonlin.tracing.spellings import METHODS, NUMPY, TORCH, Table, refuse_out
+
+FUNCTIONS: Table = METHODS | TORCH
+TENSOR_METHODS: Table = TORCH | METHODS
+
+_REFLECTED = {"r" + name for name in ("add", "mul", "div", "truediv", "pow", "and", "or")}
+# PyTorch also takes NumPy's keywords, and ATen's `self` where that is a number.
+_KEYWORDS = {"x": "input", "a": "input", "x1": "input", "self": "input", "x2": "other"}
+# PyTorch's older overloads, which take the factor second.
+_OLDER = {
+    **dict.fromkeys(("add", "sub", "subtract"), signature(lambda input, alpha, other: None)),
+    **dict.fromkeys(("addcmul", "addcdiv"), signature(lambda input, value, tensor1, tensor2: None)),
+}
+
+
+def translate(name: str, /, *args: object, **kwargs: object) -> Value:
+    """What PyTorch's function or operator of this name makes of traced values."""
+    return _call_pytorch(FUNCTIONS, name, args, kwargs)
+
+
+def translate_method(name: str, /, *args: object, **kwargs: object) -> Value:
+    return _call_pytorch(TENSOR_METHODS, name, args, kwargs)
+
+
+def translate_numpy(name: str, /, *args: object, **kwargs: object) -> Value:
+    return _call("NumPy", NUMPY, name, args, kwargs)
+
+
+def unknown(what: str, table: Table) -> str:
+    return (
+        f"{what} cannot be used in a definition, which sees one element at a time. There is "
+        f"nonlin.ops, and from that library: {', '.join(sorted(table))}"
+    )
+
+
+def _call_pytorch(
+    table: Table, name: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Value:
+    named = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    is_operator = name.startswith("__")
+    is_inplace = named.pop("inplace", False) or (name.endswith("_") and not is_operator)
+    plain = name if name in table else name.strip("_").removeprefix("special_")
+    if is_operator and plain in _REFLECTED:
+        plain, args, named = plain[1:], [*args, *named.values()][::-1], {}
+    if plain in ("max", "min") and any(isinstance(each, numbers.Integral) for each in args):
+        raise TypeError(f"{plain} along a dimension is a reduction; for a bound, write clamp")
+    if plain in _OLDER:
+        args, named = _from_older_overload(plain, args, named)
+    result = _call("PyTorch", table, plain, args, named)
+    if not is_inplace:
+        return result
+    target = args[0] if args else named["input"]
+    if not isinstance(target, Value):
+        raise TypeError(f"{name} would write a traced value into a real array; use its result")
+    if plain == "detach":  # which changes no value, and holds in every mode
+        target.node = result.node
+        return target
+    # Autograd has no rule for the logical functions, and so does not see them write.
+    return grad_modes.overwrite(target, result, is_seen=not plain.startswith("logical"))
+
+
+def _from_older_overload(
+    name: str, args: Sequence[object], named: dict[str, object]
+) -> tuple[Sequence[object], dict[str, object]]:
+    """The same call with its factor by keyword, if it fits the older signature."""
+    try:
+        bound = _OLDER[name].bind(*args, **named).arguments
+    except TypeError:
+        return args, named
+    if len(args) > 3 and isinstance(args[3], numbers.Real):
+        raise TypeError(f"{name}'s last argument is a tensor; give the factor as value=")
+    return [_traced(bound.pop("input"))], bound
+
+
+def _call(
+    library: str, table: Table, name: str, args: Sequence[object], named: dict[str, object]
+) -> Value:
+    if name not in table:
+        raise TypeError(unknown(f"{library}'s {name}", table))
+    # A number by keyword stays one, so that a built-in can check its parameters.
+    named = {
+        key: each if type(each) in (int, float) else _traced(each) for key, each in named.items()
+    }
+    try:
+        refuse_out(named.pop("out", None))
+        result = table[name](*map(_traced, args), **named)
+    except TypeError as error:
+        error.add_note(f"This is {library}'s {name}, on one element at a time; see nonlin.ops.")
+        raise
+    return result if isinstance(result, Value) else Value(as_real(result))
+
+
+def _traced(argument: object) -> object:
+    """A number or an array as a traced constant, and any other argument as it is."""
+    is_number = isinstance(argument, float | int) and not isinstance(argument, bool)
+    is_array = not isinstance(argument, Value | type) and hasattr(argument, "item")
+    return Value(as_real(argument)) if is_number or is_array else argument

@@ -1,0 +1,51 @@
+"""What only hardware can show. Each test skips where there is no such GPU."""
+
+import numpy as np
+import pytest
+import torch
+from support.arrays import assert_same_bits, sample, to_torch
+
+import nonlin
+from nonlin.dtypes import FLOAT32
+from nonlin.frontends.task import Task
+from nonlin.frontends.torch import devices, kernels
+from nonlin.ir.formula import Formula
+from nonlin.ir.graph import inputs, node
+
+CUDA = [f"cuda:{index}" for index in range(torch.cuda.device_count()) if not torch.version.hip]
+MPS = ["mps:0"] * torch.backends.mps.is_available()
+
+
+@pytest.mark.parametrize("gpu", [*CUDA, *MPS])
+def test_the_probe_passes(gpu):
+    """Otherwise every other test on this device would be a test of the replay."""
+    assert devices.backend_for(torch.device(gpu)) is not None
+
+
+@pytest.mark.parametrize("place", ["cpu", *CUDA, *MPS])
+def test_every_reciprocal_is_correctly_rounded(place):
+    """The 16-bit kernels lean on this, and only hardware has the real estimate."""
+    task = Task(Formula("reciprocal", 1, [node("recip", *inputs(1))], ()), (), FLOAT32, (FLOAT32,))
+    for scale in (2.0**-125, 1.0, 2.0**124):
+        x = np.arange(127 << 23, 128 << 23, dtype=np.uint32).view(np.float32) * np.float32(scale)
+        assert_same_bits(kernels.run(task, [to_torch(x, place)])[0], 1 / x)
+
+
+@pytest.mark.parametrize("gpu", CUDA)
+def test_a_training_step_on_a_side_stream(gpu):
+    x, dy = sample(1 << 20), sample(1 << 20, seed=1)
+    with torch.cuda.stream(torch.cuda.Stream(gpu)):
+        leaf = to_torch(x, gpu).requires_grad_()
+        nonlin.hardsigmoid(leaf * 2).backward(to_torch(dy, gpu))
+        assert_same_bits(leaf.grad, 2 * nonlin.hardsigmoid.backward(dy, 2 * x))
+
+
+@pytest.mark.parametrize("gpu", CUDA)
+def test_a_captured_graph_replays(gpu):
+    x, graph = torch.zeros(5000, device=gpu), torch.cuda.CUDAGraph()
+    nonlin.gelu(x)
+    with torch.cuda.device(gpu), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        y = nonlin.gelu(x)
+    x.copy_(to_torch(sample(5000)))
+    graph.replay()
+    assert_same_bits(y, nonlin.gelu(sample(5000)))

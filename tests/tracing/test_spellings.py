@@ -1,0 +1,104 @@
+"""A formula in PyTorch's or NumPy's words means under the decorator what it means without."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.arrays import sample
+
+import nonlin
+from nonlin.tracing.spellings import NUMPY, TORCH
+
+POINTS = [0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 3, -3, 6, 0.3, -7.7, 20, 25, np.nan]
+
+
+def grid():
+    return [each.ravel() for each in np.meshgrid(POINTS, POINTS)]
+
+
+def assert_as_in_pytorch(formula):
+    x, y = (torch.tensor(each, requires_grad=True) for each in grid())
+    ours, theirs = nonlin.activation(lambda x, y: formula(x, y))(x, y), formula(x, y).double()
+    torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-9, atol=1e-9)
+    if theirs.requires_grad:
+        counted = theirs.isfinite() & ~x.isnan() & ~y.isnan()
+        found = [
+            torch.autograd.grad(r.sum(), (x, y), materialize_grads=True) for r in (ours, theirs)
+        ]
+        for got, right in zip(*found, strict=True):
+            judged = counted & right.isfinite()
+            torch.testing.assert_close(got[judged], right[judged], rtol=1e-7, atol=1e-7)
+
+
+def takes(function, *arrays):
+    try:
+        with np.errstate(all="ignore"):
+            return function(*arrays).shape == arrays[0].shape
+    except Exception:
+        return False
+
+
+def pytorch_functions():
+    for home in (torch, F, torch.special):
+        for name in TORCH:
+            function = getattr(home, name, None)
+            count = next((n for n in (1, 2) if takes(function, *[torch.ones(3)] * n)), 0)
+            if count:
+                yield pytest.param(function, count, id=f"{home.__name__}.{name}")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("function", "count"), list(pytorch_functions()))
+def test_every_pytorch_function(function, count):
+    if function.__name__ == "nan_to_num":
+        assert_as_in_pytorch(lambda x, y: function(x / y, 1.0, 2.0, -2.0))
+    elif function.__name__ == "heaviside":  # PyTorch's has no derivative
+        x, y = map(torch.tensor, grid())
+        ours = nonlin.activation(lambda x, y: function(x, y))(x, y)
+        torch.testing.assert_close(ours, function(x, y), equal_nan=True)
+    else:
+        assert_as_in_pytorch(lambda *arrays: function(*arrays[:count]))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, y: x.clamp(max=1.0) * torch.clamp(y, -3, 3),
+        lambda x, y: x.clamp_min(0).pow(2) + y.abs().sqrt(),
+        lambda x, y: torch.where(x > y, x, 0.5 * y),
+        lambda x, y: x.where(y > 0, y).masked_fill(x < -1, 2.0),
+        lambda x, y: (x * 1).mul_(y).add_(x, alpha=2),
+        lambda x, y: F.gelu(x, approximate="tanh") * F.softplus(y, beta=2.0, threshold=5.0),
+        lambda x, y: F.leaky_relu(x, 0.2) + F.hardtanh(y, -0.5, 3.0) + F.elu(x, alpha=0.5),
+        lambda x, y: torch.where((x > 0) * (y < 2), x, x.new_tensor(0.5)),
+        lambda x, y: ((z := x * y).__setitem__(x < 0, 1.5), z)[1],
+        lambda x, y: 2**x + (y * y + 1) ** 0.3,
+        lambda x, y: torch.lerp(x, y, 0.25) + (x > 0).to(x.dtype) * y,
+    ],
+)
+def test_methods_operators_and_options(formula):
+    assert_as_in_pytorch(formula)
+
+
+UFUNCS = [name for name in NUMPY if isinstance(getattr(np, name, None), np.ufunc)]
+
+
+@pytest.mark.parametrize("name", UFUNCS)
+def test_every_ufunc(name):
+    function, arrays = getattr(np, name), grid()
+
+    def formula(x, y):
+        given = [x > 0, y > 0] if name.startswith(("bitwise", "invert")) else [x, y]
+        return function(*given[: function.nin])
+
+    with np.errstate(all="ignore"):
+        right = formula(*arrays)
+    np.testing.assert_allclose(nonlin.activation(formula)(*arrays), right, rtol=1e-12)
+
+
+def test_numpys_where_and_clip():
+    def formula(x):
+        return np.where(x > 0, np.clip(x, 1, 2), np.float32(0.5) * np.expm1(x))
+
+    x = sample(100, "float64")
+    np.testing.assert_allclose(nonlin.activation(formula)(x), formula(x), rtol=1e-14)
