@@ -71,8 +71,10 @@ def wide_path(lines):
 
 def count(program, image):
     """Instructions for each element, and their share of the budget."""
-    path = wide_path(disassemble(image, signature.kernel_name(program, "contiguous")))
-    elements = grid.elements_per_thread(program, "contiguous")
+    path = wide_path(
+        disassemble(image, signature.kernel_name(program, signature.Kernel.CONTIGUOUS))
+    )
+    elements = grid.elements_per_thread(program, signature.Kernel.CONTIGUOUS)
     moved = sum(each.dtype.bits for each in signature.operands(program)) / 8
     stored = sum(each.size for each in program.output_dtypes) * elements
     assert 16 * sum(bool(_WIDE_STORE.search(each)) for each in path) == stored

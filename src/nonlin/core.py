@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from nonlin import frontends
 from nonlin.dtypes import parse_dtype
+from nonlin.frontends import Action
 from nonlin.ir.definition import Definition
 from nonlin.ir.value import Value
 from nonlin.signatures import OPTIONS, specialise
@@ -24,19 +25,24 @@ class Activation:
 
     __name__: str
     __qualname__: str
+    _definition: Definition
+    _elementwise: Activation
 
-    def __init__(
-        self, definition: Definition, *, first: str | None = None, positional_inplace: bool = False
-    ) -> None:
+    def __new__(
+        cls, definition: Definition, *, first: str | None = None, positional_inplace: bool = False
+    ) -> Activation:
+        is_plain = cls is Activation  # a subclass arranges the arrays, and calls `_elementwise`
+        own_class = specialise(cls, definition, first, positional_inplace) if is_plain else cls
+        self = object.__new__(own_class)
         self._definition = definition
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(definition.function, name))
-        if callable(self):  # a subclass arranges the arrays, and then calls this
-            self._elementwise = Activation(definition)
-        else:
-            self.__class__ = specialise(type(self), definition, first, positional_inplace)
+        if is_plain:
             definition.caller = self
+        else:
+            self._elementwise = Activation(definition)
         definition.activation = self
+        return self
 
     if TYPE_CHECKING:
 
@@ -91,7 +97,7 @@ class Activation:
         """
         inputs, parameters, options = self._sort(*args, **kwargs)
         return frontends.dispatch(
-            "backward", self._definition, (dy, *inputs), parameters, **options
+            Action.BACKWARD, self._definition, (dy, *inputs), parameters, **options
         )
 
     def quantized(
@@ -114,7 +120,7 @@ class Activation:
         The activation's own parameters follow, by position or by name.
         """
         return frontends.dispatch(
-            "quantized",
+            Action.QUANTIZED,
             self._definition,
             (q,),
             self._definition.defaults(*values, **parameters),
@@ -152,7 +158,7 @@ class Activation:
         return rule
 
     def _apply(self, inputs: tuple[Any, ...], parameters: tuple[Any, ...], **options: Any) -> Any:
-        """A call that the front ends' short path has not taken."""
+        """A call that the fast path has not taken."""
         definition, values = self._definition, (*inputs, *parameters)
         options = given_options(options)
         if any(isinstance(each, Value) for each in values):
@@ -167,7 +173,7 @@ class Activation:
             names = [each.name for each in (*definition.inputs, *definition.parameters)]
             named = dict(zip(names[1:], values[1:], strict=True), **options)
             return record(definition.activation, values[:1], named)
-        return frontends.dispatch("forward", definition, inputs, parameters, **options)
+        return frontends.dispatch(Action.FORWARD, definition, inputs, parameters, **options)
 
 
 def given_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, TypeVar
 
+from nonlin.frontends.fastpath.callable_type import with_vectorcall
 from nonlin.ir.definition import Definition
+
+T = TypeVar("T")
 
 # What a call takes beside the definition's arguments, with the defaults. A definition that has an
 # argument of one of these names keeps it, and goes without the option.
@@ -25,8 +28,8 @@ def make({me}defaults):
 
 
 def specialise(
-    base: type, definition: Definition, first: str | None, positional_inplace: bool
-) -> Any:
+    base: type[T], definition: Definition, first: str | None, positional_inplace: bool
+) -> type[T]:
     """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters, options)."""
     own = list(definition.signature.parameters.values())
     inputs = [each.name for each in definition.inputs]
@@ -52,7 +55,7 @@ def specialise(
         me=me,
         call=_declare(call, me),
         own=_declare([*own, *dtype], me),
-        dtype='"dtype": dtype' * len(dtype),
+        dtype='"dtype": dtype' if dtype else "",
         inputs=_tuple(inputs),
         parameters=_tuple(parameters),
         options=", ".join(f"{name}={name}" for name in options),
@@ -63,7 +66,7 @@ def specialise(
     for method in methods.values():
         method.__qualname__ = definition.name  # Python's own errors then name the activation
     methods["__call__"].__doc__ = definition.function.__doc__
-    return type(base.__name__, (base,), {**methods, "__module__": base.__module__})
+    return with_vectorcall(type(base.__name__, (base,), {**methods, "__module__": base.__module__}))
 
 
 def _declare(parameters: list[inspect.Parameter], me: str) -> str:

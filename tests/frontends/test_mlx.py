@@ -92,8 +92,8 @@ def test_the_replay_keeps_the_tails(variant, dtype, monkeypatch):
 
 
 def test_the_cpu_takes_kernels_unless_it_is_compiling(monkeypatch):
-    replays, replay = [], paths.replay
-    monkeypatch.setattr(paths, "replay", lambda *args: replays.append(1) or replay(*args))
+    replays, replay = [], paths.fallback
+    monkeypatch.setattr(paths, "fallback", lambda *args: replays.append(1) or replay(*args))
     x = mx.arange(5.0)
     mx.eval(nonlin.mish(x), mx.grad(summed(nonlin.mish))(x))
     assert not replays

@@ -16,6 +16,7 @@ from support.tools import need_module, run_python
 
 import nonlin
 from nonlin import ops
+from nonlin.backends.cpu import job_of
 from nonlin.dtypes import FLOAT32
 from nonlin.ir.graph import MAX_OPERATIONS
 
@@ -84,9 +85,9 @@ def test_parameters_are_worked_out_in_float64_and_compile_nothing():
     x = sample(8)
     for big in (1e10, 1e12, -3.0):
         assert_same_bits(nudged(x, big), x)
-    formula = nudged._definition.bind([1.0]).formula
-    assert len(formula.program(FLOAT32, (FLOAT32,), (FLOAT32,)).compiled) == 1
-    assert len({plan.launch.__self__[2] for plan in nudged._definition.plans.values()}) == 1
+    program = nudged._definition.bind([1.0]).formula.program(FLOAT32, (FLOAT32,), (FLOAT32,))
+    codes = {plan.launch.__self__[2] for plan in nudged._definition.plans.values()}
+    assert codes == {job_of(program)[0]}
 
 
 def test_an_array_parameter_broadcasts_and_gets_a_gradient():

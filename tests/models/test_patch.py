@@ -315,7 +315,7 @@ def test_a_device_whose_packages_are_missing_warns_once_and_runs_the_original(mo
         raise MissingExtraError("pip install it")
 
     monkeypatch.setattr(devices, "_candidate", examine)
-    monkeypatch.delitem(devices.verdicts, torch.device("meta"), raising=False)
+    monkeypatch.delitem(devices.decisions, torch.device("meta"), raising=False)
     model, x = patched_copy(GatedMLP()).to("meta"), batch().to("meta")
     with pytest.warns(RuntimeWarning, match="on meta.*pip install it") as caught:
         assert kernel_inputs(model(model(x))) == []

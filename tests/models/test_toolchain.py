@@ -152,7 +152,7 @@ def test_a_model_on_the_meta_device(model):
 
 
 def test_the_first_call_on_a_device_may_be_compiled_whole(model, monkeypatch):
-    monkeypatch.delitem(devices.verdicts, torch.device("meta"), raising=False)
+    monkeypatch.delitem(devices.decisions, torch.device("meta"), raising=False)
     compiled = torch.compile(model.to("meta"), backend="eager", fullgraph=True)
     assert compiled(batch().to("meta")).shape == batch().shape
 

@@ -44,7 +44,9 @@ START = """
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize(
-    ("stop", "later"), [("make_entry", "x[0, ...]"), ("_binding", "x > 0")], ids=["run", "declined"]
+    ("stop", "later"),
+    [("make_dispatcher", "x[0, ...]"), ("_binding", "x > 0")],
+    ids=["run", "declined"],
 )
 def test_a_delayed_first_call_frees_nothing_that_another_call_uses(library, stop, later):
     """The delayed call ends while the other is inside the native dispatcher, building a plan."""
@@ -54,7 +56,7 @@ def test_a_delayed_first_call_frees_nothing_that_another_call_uses(library, stop
         warnings.simplefilter("error")
         delayed, resume = stopped(lambda: nonlin.tanh(x), named({stop!r}))
         nonlin.tanh(x)
-        on_first(named("_learn"), lambda: (resume.set(), delayed.join()))
+        on_first(named("_build_plan"), lambda: (resume.set(), delayed.join()))
         y = nonlin.tanh({later})
         assert resume.is_set() and abs(y - 0.7616).max() < 1e-3
         """,
@@ -72,7 +74,7 @@ def test_the_dispatcher_holds_the_plans_that_it_searches():
         class Owner:
             plans = property(lambda self: dict.fromkeys(range(99)))
         build = lambda *call: lambda out, x: "planned"
-        enter = dispatcher.make_entry(ndarrays.readers().arrays, build)
+        enter = dispatcher.make_dispatcher(ndarrays.readers().arrays, build)
         assert enter(Owner(), None, False, np.ones(2)) == "planned"
         """,
         env={"PYTHONMALLOC": "debug"},
@@ -92,7 +94,7 @@ PATCH = "nonlin.patch(model := torch.nn.Sequential(torch.nn.GELU())), model(x.re
     [
         ("numpy", "nonlin.tanh(x)", importing("nonlin.frontends.numpy")),
         ("numpy", "nonlin.tanh(x)", importing("llvmlite.binding")),
-        ("numpy", "nonlin.tanh(x)", "named('make_entry')"),
+        ("numpy", "nonlin.tanh(x)", "named('make_dispatcher')"),
         ("numpy", "nonlin.tanh(x, dtype='bfloat16')", importing("ml_dtypes")),
         ("numpy", "nonlin.tanh.source('cuda', 'float32')", importing("nonlin.backends.source")),
         # nonlin does not know of this import, as it does not of those that a framework makes.

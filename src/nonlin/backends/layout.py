@@ -18,6 +18,10 @@ class View(NamedTuple):
     strides: Ints
     size: int
 
+    @classmethod
+    def of(cls, shape: Sequence[int], strides_in_elements: Sequence[int], size: int) -> View:
+        return cls(tuple(shape), tuple([stride * size for stride in strides_in_elements]), size)
+
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The axes from outermost to innermost. A broadcast axis keeps its place."""
@@ -36,7 +40,7 @@ def dense_strides(shape: Sequence[int], model: Sequence[int]) -> Ints:
 
 
 def broadcast_shape(name: str, shapes: Sequence[Sequence[int]]) -> Ints:
-    if all(shape == shapes[0] for shape in shapes):
+    if shapes.count(shapes[0]) == len(shapes):
         return tuple(shapes[0])
     result = [1] * max(map(len, shapes))
     for shape in shapes:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import ctypes
 import math
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from llvmlite import ir
 
@@ -25,6 +25,8 @@ from nonlin.backends.layout import Ints
 from nonlin.native.builder import Function, Number, Word
 
 SPARE_LOOPS = 2
+
+Words: TypeAlias = "ctypes.Array[ctypes.c_int64]"
 
 
 class LoopsField(IntEnum):
@@ -214,7 +216,7 @@ class Loops(NamedTuple):
         first, width = LoopsField.SHAPE + room, OperandField.STRIDES + room
         return range(first, first + len(self.sizes) * width, width)
 
-    def words(self) -> Any:
+    def words(self) -> Words:
         """A ctypes array that serves one launch."""
         depth, spare = len(self.shape), (0,) * SPARE_LOOPS
         words = [self.elements, depth, len(self.sizes), depth + SPARE_LOOPS, self.steps]

@@ -9,7 +9,7 @@ from nonlin import ops
 from nonlin.approx.scaled import quotient
 from nonlin.definitions.registry import builtin
 from nonlin.definitions.shapes import PerChannel
-from nonlin.ir.definition import Scalar, Threshold
+from nonlin.ir.definition import Autocast, Scalar, Threshold
 from nonlin.ir.value import Value
 
 
@@ -59,7 +59,7 @@ def _(x: Value, negative_slope: Value) -> dict[str, Value]:
     is_general=True,
     slope_bound=1,
     kind=PerChannel,
-    autocast=dict.fromkeys(("cpu", "cuda", "mps", "xpu"), "lower"),
+    autocast=dict.fromkeys(("cpu", "cuda", "mps", "xpu"), Autocast.LOWER),
 )
 def prelu(x: Value, weight: Scalar) -> Value:
     """leaky_relu with a learned slope: one in all, or one for each channel along axis 1."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nonlin.core import Activation
-from nonlin.ir.definition import Definition
+from nonlin.ir.definition import Autocast, Definition
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def builtin(
     first: str | None = "input",
     positional_inplace: bool = False,
     complaint: Callable[..., str | None] | None = None,
-    autocast: Mapping[str, str] | None = None,
+    autocast: Mapping[str, Autocast] | None = None,
     quantized_range: tuple[float, int] | None = None,
     **more: Any,
 ) -> Callable[[Callable[..., Any]], Activation]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from nonlin import frontends
 from nonlin.core import Activation, given_options
+from nonlin.frontends import Action
 
 
 class _Packable(Activation):
@@ -27,7 +28,7 @@ class _Packable(Activation):
     ) -> Any:
         inputs, dim = self._pack(gate, up, dim)
         return frontends.dispatch(
-            "backward", self._definition, (dy, *inputs), choices, dim=dim, dtype=dtype
+            Action.BACKWARD, self._definition, (dy, *inputs), choices, dim=dim, dtype=dtype
         )
 
     def _pack(self, gate: Any, up: Any, dim: int | None) -> tuple[tuple[Any, ...], int | None]:
@@ -149,7 +150,7 @@ class PerChannel(Activation):
         """The gradients of the input and, if it is an array, of the weight."""
         spread = self._along_channels(input, weight)
         found = frontends.dispatch(
-            "backward", self._definition, (dy, input), (spread,), dtype=dtype
+            Action.BACKWARD, self._definition, (dy, input), (spread,), dtype=dtype
         )
         if type(found) is not tuple or spread is weight:
             return found

@@ -12,7 +12,7 @@ from nonlin.approx.logistic import tanh_remainder
 from nonlin.approx.self_gated import x_times_sigmoid, x_times_tanh_softplus
 from nonlin.definitions.registry import builtin, not_zero
 from nonlin.ir.composite import Composite
-from nonlin.ir.definition import Scalar, Threshold
+from nonlin.ir.definition import Autocast, Scalar, Threshold
 from nonlin.ir.value import Value
 
 _SELU_SCALE = 1.0507009873554804934193349852946
@@ -76,7 +76,7 @@ def mish(x: Value) -> Value:
     trials=[{"beta": 0.1}, {"beta": 3.0}, {"beta": 100.0}],
     is_general=True,
     complaint=lambda beta: not_zero("beta", beta),
-    autocast=dict.fromkeys(("cuda", "mps", "xpu"), "float32"),
+    autocast=dict.fromkeys(("cuda", "mps", "xpu"), Autocast.FLOAT32),
 )
 def softplus(x: Value, beta: Scalar = 1.0, threshold: Threshold = 20.0) -> Value:
     """log(1 + exp(beta * x)) / beta, and exactly x where beta * x > threshold."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,19 +17,27 @@ if TYPE_CHECKING:
 _LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "mlx": "mlx"}
 
 
+class Action(StrEnum):
+    """A public call. Its value names the `Frontend` method that serves it."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    QUANTIZED = "quantized"
+
+
 def dispatch(
-    action: str,
+    action: Action,
     definition: Definition,
-    arrays: tuple[Any, ...],
-    parameters: tuple[Any, ...],
-    **options: Any,
+    arrays: tuple[object, ...],
+    parameters: tuple[object, ...],
+    **options: object,
 ) -> Any:
-    """Call the `Frontend` method named `action`, on the front end of the arrays' library."""
+    """Hand a call to the front end of its arrays' library."""
     library = common_library(definition.name, (*arrays, *parameters, options.get("out")))
     return _frontend(library).serve(action, definition, arrays, parameters, **options)
 
 
-def recorder(values: tuple[Any, ...]) -> Callable[..., Any] | None:
+def recorder(values: tuple[object, ...]) -> Callable[..., object] | None:
     """If a value is a symbolic tracer's, what records `(function, args, kwargs)` as one step."""
     for value in values:
         library = library_of(value)
@@ -52,7 +61,7 @@ def library_of(value: object) -> str | None:
     return None
 
 
-def common_library(name: str, values: tuple[Any, ...]) -> str:
+def common_library(name: str, values: tuple[object, ...]) -> str:
     found = None
     for value in values:
         library = library_of(value)
@@ -62,10 +71,10 @@ def common_library(name: str, values: tuple[Any, ...]) -> str:
     return found or "numpy"
 
 
-def _frontend(library: str) -> Frontend:
+def _frontend(library: str) -> Frontend[Any]:
     if library == "torch":  # Dynamo can follow this form of import only
         from nonlin.frontends.torch import FRONTEND
 
         return FRONTEND
-    frontend: Frontend = importlib.import_module(f"{__name__}.{library}").FRONTEND
+    frontend: Frontend[Any] = importlib.import_module(f"{__name__}.{library}").FRONTEND
     return frontend

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -15,12 +15,13 @@ from nonlin.backends.cpu import Cpu
 from nonlin.backends.layout import Ints, View
 from nonlin.backends.loops import ViewField
 from nonlin.dtypes import BFLOAT16, FLOATS, DType
-from nonlin.frontends.fastpath.dispatcher import Entry, Plan, Reader, make_entry
-from nonlin.frontends.reduction import summation
+from nonlin.frontends.fastpath.dispatcher import Dispatcher, KernelPlan, Reader, make_dispatcher
+from nonlin.frontends.reduction import Reduction
 from nonlin.frontends.task import Task
 from nonlin.native.builder import Function
 from nonlin.native.cpython import OBJECT_HEAD, Python, capsule_pointer, forever, type_slot
 from nonlin.native.jit import Code, for_the_process
+from nonlin.utils.caching import cached_on_owner
 
 CPU = Cpu()
 
@@ -34,15 +35,15 @@ SCALARS: dict[type, type] = {each: each for each in (np.float16, np.float32, np.
 SCALARS[float] = np.float64
 
 
-class _NumpyTypes(dict[DType, np.dtype[Any]]):
-    def __missing__(self, dtype: DType) -> np.dtype[Any]:
+class _NumpyTypes(dict[DType, np.dtype]):
+    def __missing__(self, dtype: DType) -> np.dtype:
         # ml_dtypes can take longer to load than a kernel takes to compile, so it waits till now.
         kind = importlib.import_module("ml_dtypes").bfloat16 if dtype is BFLOAT16 else dtype.name
         return self.setdefault(dtype, np.dtype(kind))
 
 
-class _OurTypes(dict[np.dtype[Any], DType]):
-    def __missing__(self, dtype: np.dtype[Any]) -> DType:
+class _OurTypes(dict[np.dtype, DType]):
+    def __missing__(self, dtype: np.dtype) -> DType:
         return self.setdefault(dtype, FLOATS[dtype.name])
 
 
@@ -50,24 +51,25 @@ TO_NUMPY = _NumpyTypes()
 FROM_NUMPY = _OurTypes()
 
 
-def evaluate(task: Task, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
-    return run(task, arrays, None)
-
-
-def evaluate_summed(task: Task, arrays: Sequence[np.ndarray], shape: Ints) -> Sequence[np.ndarray]:
+def evaluate(task: Task, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """The outputs of any task. Those that `task.like` makes smaller are summed."""
+    shape = layout.broadcast_shape(task.formula.name, [array.shape for array in arrays])
     models = [arrays[index] for index in task.like]
-    if all(each.shape == shape for each in models):
-        return evaluate(task, arrays)
+    if all(model.shape == shape for model in models):
+        return run(task, arrays)
     pairs = zip(models, task.output_dtypes, strict=True)
-    outputs = [allocate(each.shape, TO_NUMPY[dtype], [*arrays, each]) for each, dtype in pairs]
+    outputs = [allocate(model.shape, TO_NUMPY[dtype], [*arrays, model]) for model, dtype in pairs]
     if 0 in shape:
-        return [np.zeros_like(each) for each in outputs]
-    everything = [*arrays, *outputs]
-    dtypes = tuple(FROM_NUMPY[each.dtype] for each in everything)
-    summation(task, CPU, shape, tuple(map(view_of, everything)), dtypes).run(
-        everything, lambda array: array.ctypes.data, lambda n, dtype: np.empty(n, TO_NUMPY[dtype])
+        return [np.zeros_like(output) for output in outputs]
+    operands = [*arrays, *outputs]
+    dtypes = tuple(FROM_NUMPY[operand.dtype] for operand in operands)
+    _reduction(task, CPU, shape, tuple(map(view_of, operands)), dtypes).run(
+        operands, lambda array: array.ctypes.data, lambda n, dtype: np.empty(n, TO_NUMPY[dtype])
     )
     return outputs
+
+
+_reduction = cached_on_owner(Reduction)
 
 
 def view_of(array: np.ndarray) -> View:
@@ -75,23 +77,23 @@ def view_of(array: np.ndarray) -> View:
 
 
 def run(
-    what: Task | Plan, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] | None
-) -> tuple[np.ndarray, ...]:
-    """Every array is a plain ndarray in native byte order, and any outputs have been checked."""
-    written: tuple[np.ndarray, ...] = _entry()(what, outputs and tuple(outputs), False, *inputs)
+    what: Task | KernelPlan, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] = ()
+) -> Sequence[np.ndarray]:
+    """Launch with no checks. The arrays are plain, in native byte order, and safe to write."""
+    written = _dispatcher()(what, tuple(outputs) or None, False, *inputs)
     assert written is not None
     return written
 
 
-def plan(task: Task, arrays: Sequence[np.ndarray]) -> Plan:
-    dtypes, first = [FROM_NUMPY[each.dtype] for each in arrays], arrays[0]
-    is_model = set(task.output_dtypes) == {dtypes[0]} and first.flags.forc
+def kernel_plan(task: Task, arrays: Sequence[np.ndarray]) -> KernelPlan:
+    dtypes = [FROM_NUMPY[array.dtype] for array in arrays]
+    is_model = set(task.output_dtypes) == {dtypes[0]} and arrays[0].flags.forc
     launch = CPU.load(task.program(dtypes), task.scalars)
     outputs = partial(_outputs, task.formula.name, task.output_dtypes)
-    return Plan.of(launch, dtypes, task.output_dtypes, outputs, 0 if is_model else -1)
+    return KernelPlan.of(launch, dtypes, task.output_dtypes, outputs, 0 if is_model else -1)
 
 
-def allocate(shape: Ints, dtype: np.dtype[Any], models: Sequence[np.ndarray]) -> np.ndarray:
+def allocate(shape: Ints, dtype: np.dtype, models: Sequence[np.ndarray]) -> np.ndarray:
     """A new array in the memory order of the first model that has its shape."""
     model = next((each for each in models if each.shape == shape), None)
     if model is None or model.flags.c_contiguous:
@@ -106,11 +108,13 @@ def _outputs(name: str, dtypes: Sequence[DType], *arrays: np.ndarray) -> tuple[n
 
 
 @for_the_process
-def _entry() -> Entry:
-    return make_entry(readers().arrays, lambda task, out, inplace, *arrays: plan(task, arrays))
+def _dispatcher() -> Dispatcher[np.ndarray]:
+    return make_dispatcher(readers().arrays, lambda task, _, __, *arrays: kernel_plan(task, arrays))
 
 
 class Readers(NamedTuple):
+    """How the dispatcher reads NumPy's arrays, and its scalars and Python's."""
+
     arrays: Reader
     scalars: Reader
 
@@ -150,7 +154,7 @@ def readers() -> Readers:
     )
 
 
-def _api() -> Any:
+def _api() -> Sequence[int]:
     """The table through which every extension calls NumPy."""
     core = "numpy._core" if int(np.__version__.partition(".")[0]) >= 2 else "numpy.core"
     return capsule_pointer(importlib.import_module(f"{core}._multiarray_umath")._ARRAY_API, None)

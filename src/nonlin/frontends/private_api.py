@@ -12,7 +12,7 @@ from typing import Any
 
 
 class PrivateApi:
-    """`missing` maps each name that this version of the library lacks to what that costs."""
+    """One library's private names. `missing` has those that this version lacks, and the costs."""
 
     def __init__(self, library: str, package: str = "") -> None:
         self.library, self._package = library, package

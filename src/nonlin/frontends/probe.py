@@ -1,10 +1,9 @@
-"""A net for hardware that we have not met: a GPU must match the CPU before it is trusted."""
+"""The probe of a GPU at its first use: it must match the CPU before it is trusted."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from nonlin import ops
 from nonlin.backends.protocol import Backend
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from nonlin.frontends import ndarrays
-from nonlin.frontends.fastpath.dispatcher import Plan, Reader, make_entry
+from nonlin.frontends.base import A
+from nonlin.frontends.fastpath.dispatcher import KernelPlan, Reader, make_dispatcher
 from nonlin.frontends.ndarrays import TO_NUMPY
 from nonlin.frontends.task import Task
 from nonlin.ir.formula import Formula
@@ -37,7 +37,7 @@ def find_fault(run: Run) -> str | None:
             results = run(task, arrays, columns)
         except KernelError as error:
             return str(error)
-        for got, right in zip(results, ndarrays.evaluate(task, given), strict=True):
+        for got, right in zip(results, ndarrays.run(task, given), strict=True):
             bits = f"u{right.itemsize}"
             wrong = (got.view(bits) != right.view(bits)) & ~(np.isnan(got) & np.isnan(right))
             if wrong.any():
@@ -49,15 +49,20 @@ def find_fault(run: Run) -> str | None:
     return None
 
 
-def on_backend(backend: Backend, reader: Reader, upload: Any, download: Any) -> Run:
+def on_backend(
+    backend: Backend,
+    reader: Reader,
+    upload: Callable[[np.ndarray], A],
+    download: Callable[[A], np.ndarray],
+) -> Run:
     """For a library whose arrays native code can read. `download` gives an array's bytes."""
 
     def run(task: Task, arrays: Sequence[np.ndarray], columns: slice) -> list[np.ndarray]:
         program = task.program(_DTYPES)
-        plan = Plan.of(backend.load(program, task.scalars), _DTYPES, _DTYPES)
+        plan = KernelPlan.of(backend.load(program, task.scalars), _DTYPES, _DTYPES)
         inputs = [upload(each)[:, columns] for each in arrays]
         outputs = tuple(upload(np.zeros_like(each[:, columns])) for each in arrays)
-        if not make_entry(reader._replace(is_unwatched=0))(plan, outputs, False, *inputs):
+        if not make_dispatcher(reader._replace(is_unobserved=0))(plan, outputs, False, *inputs):
             raise KernelError("its arrays could not be read")
         return [download(y).view(x.dtype) for y, x in zip(outputs, arrays, strict=True)]
 
@@ -66,8 +71,8 @@ def on_backend(backend: Backend, reader: Reader, upload: Any, download: Any) -> 
 
 def warn_of(fault: str, device: str, library: str) -> None:
     warnings.warn(
-        f"nonlin's kernels failed their check on {device}: {fault}. Activations there will be "
-        f"replayed as {library} operations, which are slower and may differ in the last bits.",
+        f"nonlin's kernels failed their check on {device}: {fault}. Activations there will "
+        f"fall back to {library} operations, which are slower and may differ in the last bits.",
         RuntimeWarning,
         stacklevel=2,
     )
@@ -76,14 +81,14 @@ def warn_of(fault: str, device: str, library: str) -> None:
 def _task() -> Task:
     """One kernel that shows fusing, approximate division, dropped NaNs and wrong rounding."""
     x, y, z = map(Value, inputs(3))
-    slope = Value(node("parameter", attr=0))
+    scale = Value(node("parameter", attr=0))
     near = ops.where(abs(x) < 2, apply("recip", x + 3), ops.exp(x))
     outputs = [
-        ops.where(z > 0, near, (x * y + z) / ops.sqrt(abs(x) + slope)),
-        ops.maximum(x * slope, y),
+        ops.where(z > 0, near, (x * y + z) / ops.sqrt(abs(x) + scale)),
+        ops.maximum(x * scale, y),
         ops.where(z > 0, x * y, x),
     ]
-    formula = Formula("probe", 3, [each.node for each in outputs], ["slope"])
+    formula = Formula("probe", 3, [each.node for each in outputs], ["scale"])
     return Task(formula, (0.3,), FLOAT32, _DTYPES)
 
 

@@ -1,4 +1,4 @@
-"""The 256-entry table of an activation on 8-bit codes."""
+"""The 256-entry table of an activation on quantized 8-bit values."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ import numpy as np
 
 from nonlin.dtypes import FLOAT64
 from nonlin.frontends import ndarrays
-from nonlin.frontends.task import Task
+from nonlin.frontends.task import Task, task_of
 from nonlin.ir.definition import Definition
-from nonlin.utils.caching import remember
+from nonlin.utils.caching import cached_on_owner
 
 _OFFSETS = {"uint8": 0, "int8": -128}
 
 
 class Table(NamedTuple):
-    entries: np.ndarray  # indexed by a code's byte
+    """The quantized result for each byte, with the results' scale and zero point."""
+
+    entries: np.ndarray  # indexed by a quantized value's byte
     scale: float
     zero_point: int
 
 
 def make_table(
     definition: Definition,
-    parameters: Sequence[Any],
+    parameters: Sequence[object],
     dtype: str,
     *,
     scale: float,
@@ -48,19 +50,20 @@ def make_table(
     zero_point = _zero_point(name, "zero_point", zero_point, dtype)
     out_zero_point = _zero_point(name, "out_zero_point", out_zero_point, dtype)
 
-    key = (scalars, dtype, scale, zero_point, out_scale, out_zero_point)
-    table: Table | None = formula.recent.get(key)
-    if table is None:
-        codes = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
-        with np.errstate(all="ignore"):
-            task = Task(formula, scalars, FLOAT64, (FLOAT64,))
-            (values,) = ndarrays.evaluate(task, [(codes - zero_point) * scale])
-            steps = np.nan_to_num(np.rint(values / out_scale))
-        entries = np.clip(steps + out_zero_point, _OFFSETS[dtype], _OFFSETS[dtype] + 255)
-        table = remember(
-            formula.recent, key, Table(entries.astype(dtype), out_scale, out_zero_point)
-        )
-    return table
+    task = task_of(formula, scalars, FLOAT64, (FLOAT64,), ())
+    return _table(task, dtype, scale, zero_point, out_scale, out_zero_point)
+
+
+@cached_on_owner
+def _table(
+    task: Task, dtype: str, scale: float, zero_point: int, out_scale: float, out_zero_point: int
+) -> Table:
+    quantized = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
+    with np.errstate(all="ignore"):
+        (values,) = ndarrays.run(task, [(quantized - zero_point) * scale])
+        steps = np.nan_to_num(np.rint(values / out_scale))
+    entries = np.clip(steps + out_zero_point, _OFFSETS[dtype], _OFFSETS[dtype] + 255)
+    return Table(entries.astype(dtype), out_scale, out_zero_point)
 
 
 def _is_one_number(value: Any) -> bool:

@@ -62,7 +62,7 @@ class Composite:
             return as_real(self.meaning(*map(Value, self.symbols)))
 
     @cached_property
-    def slopes(self) -> list[Node | None]:
+    def derivatives(self) -> list[Node | None]:
         """The partials, as graphs over `symbols`."""
         with size_limit():
             given = self.partials(*map(Value, self.symbols)) if self.partials else ()
@@ -103,7 +103,9 @@ def trace_derivatives(outputs: Sequence[Node]) -> None:
             with suppress(Exception):
                 met += [each for each in called_by([composite.body]) if each not in met]
                 met += [
-                    each for each in called_by([*filter(None, composite.slopes)]) if each not in met
+                    each
+                    for each in called_by([*filter(None, composite.derivatives)])
+                    if each not in met
                 ]
 
 

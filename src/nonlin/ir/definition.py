@@ -8,14 +8,15 @@ import math
 import numbers
 import typing
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from nonlin.ir.composite import Composite, has_lowering, inline, trace_derivatives
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node, size_limit
 from nonlin.ir.value import Operand, Value, apply
+from nonlin.utils.caching import cached_on_owner, clear_caches
 
 MAX_ARGUMENTS = 16
 RESERVED_NAMES = ("out", "inplace", "out_scale", "out_zero_point")
@@ -29,6 +30,13 @@ class Role(Enum):
     SCALAR = "a slope or scale, rounded to the compute type"
     THRESHOLD = "a value that is compared with elements, so rounded to their dtype"
     CHOICE = "one of a few literal values, each with kernels of its own"
+
+
+class Autocast(Enum):
+    """The dtype that mixed precision casts a function's input to."""
+
+    FLOAT32 = auto()
+    LOWER = auto()
 
 
 Scalar: TypeAlias = Annotated[Any, Role.SCALAR]
@@ -76,18 +84,15 @@ class Definition:
         self.is_sealed = False
         # Says what is wrong, if anything, with the parameters that it names, when they are numbers.
         self.complaint: Callable[..., str | None] | None = None
-        # Device type -> "float32" or "lower", where mixed precision casts this function's input.
-        self.autocast: Mapping[str, str] = {}
+        self.autocast: Mapping[str, Autocast] = {}  # by device type, where it casts at all
         # The usual (scale, uint8 zero point) of a quantized result, if the range is fixed.
         self.quantized_range: tuple[float, int] | None = None
         # What users call, and so what a tracer records and a pickle names.
         self.activation: Any = None
         # What takes this definition's own arguments: the same, unless that rearranges them.
         self.caller: Any = None
-        # Front ends keep a plan for each recent kind of call here.
-        self.plans: dict[Any, Any] = {}
-        self._composites: dict[tuple[Any, ...], Composite] = {}
-        self._formulas: dict[tuple[Any, ...], Formula] = {}
+        # The fast path's cache, which only `frontends/fastpath/dispatcher.py` reads and writes.
+        self.plans: dict[Hashable, object] = {}
         self._take_token()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,8 +117,8 @@ class Definition:
         self.rule = rule
         del by_token[self.token]
         self._take_token()
-        for cache in (self.plans, self._composites, self._formulas):
-            cache.clear()
+        self.plans.clear()
+        clear_caches(self)
 
     def defaults(self, /, *leading: Any, **given: Any) -> tuple[Any, ...]:
         """A value for every parameter, in order."""
@@ -216,12 +221,8 @@ class Definition:
             raise ValueError(f"{self.name}: {name} must be one of {allowed}, not {value!r}")
         return next((index for index in equal if type(allowed[index]) is type(value)), equal[0])
 
+    @cached_on_owner
     def _formula(self, choices: tuple[int, ...], scalars: tuple[str, ...]) -> Formula:
-        if (choices, scalars) not in self._formulas:
-            self._formulas.setdefault((choices, scalars), self._trace(choices, scalars))
-        return self._formulas[choices, scalars]
-
-    def _trace(self, choices: tuple[int, ...], scalars: tuple[str, ...]) -> Formula:
         numeric = [each.name for each in self.parameters if each.role is not Role.CHOICE]
         arrays = [name for name in numeric if name not in scalars]
         count = len(self.inputs)
@@ -237,14 +238,13 @@ class Definition:
     def _call(
         self, choices: tuple[int, ...], operands: Sequence[Operand], numeric: dict[str, Any]
     ) -> Value:
-        if choices not in self._composites:
-            self._composites[choices] = self._composite(choices)
         thresholds = [each.name for each in self.parameters if each.role is Role.THRESHOLD]
         rounded = (
             apply("threshold", v) if name in thresholds else v for name, v in numeric.items()
         )
-        return self._composites[choices](*operands, *rounded)
+        return self._composite(choices)(*operands, *rounded)
 
+    @cached_on_owner
     def _composite(self, choices: tuple[int, ...]) -> Composite:
         arguments = [*self.inputs, *self.parameters]
         names = [each.name for each in arguments if each.role is not Role.CHOICE]

@@ -15,116 +15,120 @@ from nonlin.ir.graph import ONE, TRUE, ZERO, Kind, Node, fold, node
 from nonlin.ir.value import Operand, Value, as_real, sign
 
 
-class Slope(NamedTuple):
+class Derivative(NamedTuple):
     """A derivative: `value` where `live` holds, and exactly zero elsewhere."""
 
     live: Node
     value: Node
 
-    def times(self, factor: Operand) -> Slope:
-        return Slope(self.live, node("mul", self.value, as_real(factor)))
+    def times(self, factor: Operand) -> Derivative:
+        return Derivative(self.live, node("mul", self.value, as_real(factor)))
 
-    def over(self, divisor: Node) -> Slope:
-        return Slope(self.live, node("div", self.value, divisor))
+    def over(self, divisor: Node) -> Derivative:
+        return Derivative(self.live, node("div", self.value, divisor))
 
-    def negated(self) -> Slope:
-        return Slope(self.live, node("neg", self.value))
+    def negated(self) -> Derivative:
+        return Derivative(self.live, node("neg", self.value))
 
 
-def settle(slope: Slope | None) -> Node:
+def as_expression(derivative: Derivative | None) -> Node:
     """The derivative as one expression."""
-    return ZERO if slope is None else node("select", slope.live, slope.value, ZERO)
+    return ZERO if derivative is None else node("select", derivative.live, derivative.value, ZERO)
 
 
-def total(slopes: Iterable[Slope | None]) -> Slope | None:
+def total(derivatives: Iterable[Derivative | None]) -> Derivative | None:
     result = None
-    for slope in filter(None, slopes):
+    for derivative in filter(None, derivatives):
         if result is None:
-            result = slope
-        elif result.live is slope.live:
-            result = Slope(slope.live, node("add", result.value, slope.value))
+            result = derivative
+        elif result.live is derivative.live:
+            result = Derivative(derivative.live, node("add", result.value, derivative.value))
         else:
-            either = node("or", result.live, slope.live)
-            result = Slope(either, node("add", settle(result), settle(slope)))
+            either = node("or", result.live, derivative.live)
+            result = Derivative(
+                either, node("add", as_expression(result), as_expression(derivative))
+            )
     return result
 
 
-def differentiate(outputs: Sequence[Node], variable: Node) -> list[Slope | None]:
+def differentiate(outputs: Sequence[Node], variable: Node) -> list[Derivative | None]:
     """The derivative of each output; None where it is zero everywhere."""
-    partials: dict[tuple[Composite, int], Slope | None] = {}
+    partials: dict[tuple[Composite, int], Derivative | None] = {}
 
-    def step(current: Node, slopes: list[Slope | None]) -> Slope | None:
-        if current.kind is not Kind.REAL or current.op in ("floor", "rint") or not any(slopes):
+    def step(current: Node, derivatives: list[Derivative | None]) -> Derivative | None:
+        if current.kind is not Kind.REAL or current.op in ("floor", "rint") or not any(derivatives):
             return None
         if current.op == "select":
-            return _choose(current.args[0], slopes[1], slopes[2])
+            return _choose(current.args[0], derivatives[1], derivatives[2])
         terms = []
-        for index, slope in enumerate(slopes):
-            if slope and current.op == "call":
+        for index, derivative in enumerate(derivatives):
+            if derivative and current.op == "call":
                 key = (current.attr, index)
                 if key not in partials:
                     partials[key] = _partial(*key)
-                terms.append(_chain(current, partials[key], slope))
-            elif slope:
-                terms.append(_primitive(current, index, slope))
+                terms.append(_chain(current, partials[key], derivative))
+            elif derivative:
+                terms.append(_primitive(current, index, derivative))
         return total(terms)
 
-    return fold(outputs, step, {variable: Slope(TRUE, ONE)})
+    return fold(outputs, step, {variable: Derivative(TRUE, ONE)})
 
 
-def _primitive(current: Node, index: int, slope: Slope) -> Slope:
-    """What argument `index`, whose derivative is `slope`, adds to the derivative of a node."""
+def _primitive(current: Node, index: int, derivative: Derivative) -> Derivative:
+    """What argument `index`, whose derivative is `derivative`, adds to the derivative of a node."""
     args = current.args
     match current.op, index:
         case ("add" | "threshold" | "round", _) | ("sub", 0) | ("fma", 2):
-            return slope
+            return derivative
         case ("neg" | "sub", _):
-            return slope.negated()
+            return derivative.negated()
         case ("mul" | "fma", _):
-            return slope.times(Value(args[1 - index]))
+            return derivative.times(Value(args[1 - index]))
         case ("div", 0):
-            return slope.over(args[1])
+            return derivative.over(args[1])
         case ("div", 1):
             # Not a / b^2, whose square overflows long before the derivative does.
-            return slope.over(args[1]).times(-Value(current))
+            return derivative.over(args[1]).times(-Value(current))
         case ("abs", _):
-            return slope.times(sign(Value(args[0])))
+            return derivative.times(sign(Value(args[0])))
         case ("sqrt", _):
-            return slope.over(node("add", current, current))
+            return derivative.over(node("add", current, current))
     raise NotImplementedError(f"no derivative rule for {current.op}")
 
 
-def _choose(condition: Node, chosen: Slope | None, other: Slope | None) -> Slope | None:
+def _choose(
+    condition: Node, chosen: Derivative | None, other: Derivative | None
+) -> Derivative | None:
     otherwise = node("not", condition)
     if chosen and other:
         live = chosen.live
         if live is not other.live:
             live = node("or", node("and", condition, live), node("and", otherwise, other.live))
-        return Slope(live, node("select", condition, chosen.value, other.value))
+        return Derivative(live, node("select", condition, chosen.value, other.value))
     if chosen:
-        return Slope(node("and", condition, chosen.live), chosen.value)
-    return other and Slope(node("and", otherwise, other.live), other.value)
+        return Derivative(node("and", condition, chosen.live), chosen.value)
+    return other and Derivative(node("and", otherwise, other.live), other.value)
 
 
-def _partial(composite: Composite, index: int) -> Slope | None:
+def _partial(composite: Composite, index: int) -> Derivative | None:
     """A composite's derivative in one argument, over its own symbols."""
-    given = composite.slopes[index] if index < len(composite.slopes) else None
+    given = composite.derivatives[index] if index < len(composite.derivatives) else None
     if given is not None:
         return _find_flat_pieces(given)
     return differentiate([composite.body], composite.symbols[index])[0]
 
 
-def _find_flat_pieces(derivative: Node) -> Slope | None:
-    def step(current: Node, slopes: list[Slope | None]) -> Slope | None:
+def _find_flat_pieces(derivative: Node) -> Derivative | None:
+    def step(current: Node, derivatives: list[Derivative | None]) -> Derivative | None:
         if current.op == "select":
-            return _choose(current.args[0], slopes[1], slopes[2])
-        return None if current is ZERO else Slope(TRUE, current)
+            return _choose(current.args[0], derivatives[1], derivatives[2])
+        return None if current is ZERO else Derivative(TRUE, current)
 
     return fold([derivative], step)[0]
 
 
-def _chain(call: Node, partial: Slope | None, inner: Slope) -> Slope | None:
+def _chain(call: Node, partial: Derivative | None, inner: Derivative) -> Derivative | None:
     if partial is None:
         return None
     live, value = (call.attr.bind(part, call.args) for part in partial)
-    return Slope(node("and", inner.live, live), node("mul", inner.value, value))
+    return Derivative(node("and", inner.live, live), node("mul", inner.value, value))

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 from nonlin.dtypes import DType
 from nonlin.ir.composite import has_lowering, inline, is_elementary
-from nonlin.ir.differentiate import Slope, differentiate, settle, total
+from nonlin.ir.differentiate import Derivative, as_expression, differentiate, total
 from nonlin.ir.graph import TRUE, ZERO, Kind, Node, inputs, node, ordered, substitute
 from nonlin.ir.interpret import HostPart, Library, interpret
 from nonlin.ir.lower import Program
 from nonlin.ir.value import Value
-from nonlin.utils.caching import cached_property
+from nonlin.utils.caching import cached_on_owner, cached_property
 
-T = TypeVar("T")
+A = TypeVar("A")  # a library's array
 
 
 class Masked(NamedTuple):
     """A forward and backward pair that pass one bit per element between them."""
 
     forward: Formula  # inputs -> output, mask
-    backward: Formula  # mask, incoming gradient -> wanted gradients
+    backward: Formula  # mask, grad_output -> wanted gradients
 
 
 class Formula:
@@ -34,107 +34,41 @@ class Formula:
         self.arity = arity
         self.outputs = tuple(outputs)
         self.scalar_names = scalar_names
-        # Whether it is one output: a slope times its last input.
+        # Whether it is one output: a derivative times its last input.
         self.is_linear_in_last = False
-        # Front ends keep what they prepared for recent parameters here.
-        self.recent: dict[Any, Any] = {}
-        self._derived: dict[tuple[Any, ...], Any] = {}
 
-    def slopes(self, index: int) -> list[Slope | None]:
+    @cached_on_owner
+    def derivatives(self, index: int) -> list[Derivative | None]:
         """Each output's derivative in one input."""
-        return self._once(differentiate, self.outputs, node("input", attr=index))
+        return differentiate(self.outputs, node("input", attr=index))
 
+    @cached_on_owner
     def vjp(self, wanted: tuple[int, ...]) -> Formula:
-        """(inputs, an incoming gradient per output) -> the gradient of each wanted input."""
-        return self._once(Formula._vjp, self, wanted)
-
-    def jvp(self, wanted: tuple[int, ...]) -> Formula:
-        """(inputs, a tangent per wanted input) -> the tangent of each output."""
-        return self._once(Formula._jvp, self, wanted)
-
-    def only(self, kept: tuple[int, ...]) -> Formula:
-        """The same, with just some of its outputs."""
-        return self if len(kept) == len(self.outputs) else self._once(Formula._only, self, kept)
-
-    def masked(self, wanted: tuple[int, ...]) -> Masked | None:
-        """The one-bit pair, if the wanted gradients see the inputs only through one condition."""
-        return self._once(Formula._masked, self, wanted)
-
-    def program(
-        self,
-        dtype: DType,
-        input_dtypes: tuple[DType, ...],
-        output_dtypes: tuple[DType, ...],
-        sums: tuple[bool, ...] | None = None,
-    ) -> Program:
-        """Lower for a call whose inputs are promoted to `dtype`."""
-        return self._once(Formula._program, self, dtype, input_dtypes, output_dtypes, sums)
-
-    def constants(self, scalars: Sequence[float], dtype: DType) -> list[float]:
-        """All that a replay needs of the parameters."""
-        return self._replayable[1].evaluate(scalars, dtype)
-
-    def replay(
-        self, library: Library, arrays: Sequence[Any], constants: Sequence[Any], dtype: DType
-    ) -> list[Any]:
-        """Evaluate with a library's own operations, on arrays already of the compute type.
-
-        An output that ignores some input may come back smaller than the others.
-        """
-        outputs, host, leaves = self._replayable
-        known = host.as_constants(library, constants)
-        for leaf in leaves:
-            known[leaf] = arrays[leaf.attr] != 0 if leaf.op == "flag" else arrays[leaf.attr]
-        return interpret(outputs, library, known, dtype)
-
-    @cached_property
-    def is_transcendental(self) -> bool:
-        return any(each.op == "call" for each in ordered(self._replayable[0]))
-
-    @cached_property
-    def needs_fma(self) -> bool:
-        """Whether a replay, which rounds a product before adding to it, would change a result."""
-        nodes = ordered(self._replayable[0])
-        return any(each.op == "fma" and each.args[2] is not ZERO for each in nodes)
-
-    @cached_property
-    def overrides_derivative(self) -> bool:
-        """Whether differentiating a replay of it would miss a derivative that a user gave."""
-        kept = inline(self.outputs, lambda each: each.overrides or has_lowering(each))
-        return any(each.op == "call" and each.attr.overrides for each in ordered(kept))
-
-    @cached_property
-    def _replayable(self) -> tuple[list[Node], HostPart, list[Node]]:
-        outputs = inline(self.outputs, is_elementary)
-        leaves = [each for each in ordered(outputs) if each.op in ("input", "flag")]
-        return outputs, HostPart(self.name, outputs), leaves
-
-    def _once(self, make: Callable[..., T], *args: Any) -> T:
-        key = (make, *args[1:])
-        if key not in self._derived:
-            self._derived.setdefault(key, make(*args))
-        result: T = self._derived[key]
-        return result
-
-    def _like(self, suffix: str, arity: int, outputs: Sequence[Node]) -> Formula:
-        return Formula(f"{self.name}_{suffix}", arity, outputs, self.scalar_names)
-
-    def _only(self, kept: tuple[int, ...]) -> Formula:
-        return self._like("part", self.arity, [self.outputs[index] for index in kept])
-
-    def _vjp(self, wanted: tuple[int, ...]) -> Formula:
-        incoming = inputs(len(self.outputs), self.arity)
-        gradients = [_dot(self.slopes(index), incoming) for index in wanted]
-        backward = self._like("backward", self.arity + len(incoming), gradients)
-        backward.is_linear_in_last = len(incoming) == len(wanted) == 1
+        """(inputs, a grad_output per output) -> the gradient of each wanted input."""
+        grad_outputs = inputs(len(self.outputs), self.arity)
+        gradients = [_dot(self.derivatives(index), grad_outputs) for index in wanted]
+        backward = self._like("backward", self.arity + len(grad_outputs), gradients)
+        backward.is_linear_in_last = len(grad_outputs) == len(wanted) == 1
         return backward
 
-    def _jvp(self, wanted: tuple[int, ...]) -> Formula:
-        incoming = inputs(len(wanted), self.arity)
-        rows = zip(*map(self.slopes, wanted), strict=True)
-        return self._like("tangent", self.arity + len(wanted), [_dot(r, incoming) for r in rows])
+    @cached_on_owner
+    def jvp(self, wanted: tuple[int, ...]) -> Formula:
+        """(inputs, a tangent per wanted input) -> the tangent of each output."""
+        tangents = inputs(len(wanted), self.arity)
+        rows = zip(*map(self.derivatives, wanted), strict=True)
+        return self._like("tangent", self.arity + len(wanted), [_dot(r, tangents) for r in rows])
 
-    def _masked(self, wanted: tuple[int, ...]) -> Masked | None:
+    @cached_on_owner
+    def only(self, chosen: tuple[int, ...]) -> Formula:
+        """The same formula, with just some of its outputs."""
+        if len(chosen) == len(self.outputs):
+            return self
+        return self._like("part", self.arity, [self.outputs[index] for index in chosen])
+
+    @cached_on_owner
+    def masked(self, wanted: tuple[int, ...]) -> Masked | None:
+        """The one-bit pair, if the wanted gradients see the inputs only through one condition."""
+
         def is_condition(each: Node) -> bool:
             return each.kind is Kind.BOOL and each.varying and each.op != "not"
 
@@ -151,10 +85,61 @@ class Formula:
             self._like("masked_backward", 2, substitute(gradients, renamed)),
         )
 
-    def _program(self, *kinds: Any) -> Program:
-        return Program(self.name, self.outputs, self.scalar_names, *kinds)
+    @cached_on_owner
+    def program(
+        self,
+        dtype: DType,
+        input_dtypes: tuple[DType, ...],
+        output_dtypes: tuple[DType, ...],
+        sums: tuple[bool, ...] | None = None,
+    ) -> Program:
+        """Lower for a call whose inputs are promoted to `dtype`."""
+        dtypes = dtype, input_dtypes, output_dtypes
+        return Program(self.name, self.outputs, self.scalar_names, *dtypes, sums)
+
+    def constants(self, scalars: Sequence[float], dtype: DType) -> list[float]:
+        """All that a replay needs of the parameters."""
+        return self._decomposed[1].evaluate(scalars, dtype)
+
+    def evaluate_with(
+        self, library: Library, arrays: Sequence[A], constants: Sequence[object], dtype: DType
+    ) -> list[A]:
+        """Evaluate with a library's own operations, on arrays already of the compute type.
+
+        An output that ignores some input may come back smaller than the others.
+        """
+        outputs, host, leaves = self._decomposed
+        known = host.as_constants(library, constants)
+        for leaf in leaves:
+            known[leaf] = arrays[leaf.attr] != 0 if leaf.op == "flag" else arrays[leaf.attr]
+        return interpret(outputs, library, known, dtype)
+
+    @cached_property
+    def is_transcendental(self) -> bool:
+        return any(each.op == "call" for each in ordered(self._decomposed[0]))
+
+    @cached_property
+    def needs_fma(self) -> bool:
+        """Whether a replay, which rounds a product before adding to it, would change a result."""
+        nodes = ordered(self._decomposed[0])
+        return any(each.op == "fma" and each.args[2] is not ZERO for each in nodes)
+
+    @cached_property
+    def overrides_derivative(self) -> bool:
+        """Whether differentiating a replay of it would miss a derivative that a user gave."""
+        kept = inline(self.outputs, lambda each: each.overrides or has_lowering(each))
+        return any(each.op == "call" and each.attr.overrides for each in ordered(kept))
+
+    @cached_property
+    def _decomposed(self) -> tuple[list[Node], HostPart, list[Node]]:
+        outputs = inline(self.outputs, is_elementary)
+        leaves = [each for each in ordered(outputs) if each.op in ("input", "flag")]
+        return outputs, HostPart(self.name, outputs), leaves
+
+    def _like(self, suffix: str, arity: int, outputs: Sequence[Node]) -> Formula:
+        return Formula(f"{self.name}_{suffix}", arity, outputs, self.scalar_names)
 
 
-def _dot(slopes: Sequence[Slope | None], incoming: Sequence[Node]) -> Node:
-    pairs = zip(slopes, incoming, strict=True)
-    return settle(total(slope and slope.times(Value(factor)) for slope, factor in pairs))
+def _dot(derivatives: Sequence[Derivative | None], factors: Sequence[Node]) -> Node:
+    pairs = zip(derivatives, factors, strict=True)
+    return as_expression(total(term and term.times(Value(factor)) for term, factor in pairs))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 from nonlin.dtypes import FLOAT32, FLOAT64, MASK, DType
 from nonlin.ir.composite import has_lowering, inline
 from nonlin.ir.graph import ZERO, Kind, Node, fold, node, ordered, real, rebuild, truth
 from nonlin.ir.interpret import HostPart, reads_parameter
 from nonlin.ir.value import Value, as_real
+from nonlin.utils.caching import clear_caches
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
 
@@ -42,8 +42,6 @@ class Program:
         # Unless this is None, each element takes many steps: see `backends/reduction.py`. It says
         # which outputs are the sum of their steps' results, and are only then rounded.
         self.sums = sums
-        # Back ends keep compiled code here, so that it lives as long as the activation does.
-        self.compiled: dict[Any, Any] = {}
 
         # With 16 bits in and out, the last bits of a float32 are to spare. A wider sum beside a
         # gradient has no say, or the gradient's bits would depend on the size of that sum.
@@ -60,7 +58,7 @@ class Program:
             known[each] = _is_set(argument) if each.kind is Kind.BOOL else argument
         lowered = fold(outputs, self._lower, known)
         self.results = fold(
-            [self._stored(each, index) for index, each in enumerate(lowered)], self._settle
+            [self._stored(each, index) for index, each in enumerate(lowered)], self._finalize
         )
         self.nodes = ordered(self.results)
 
@@ -107,11 +105,14 @@ class Program:
 
         return dtype is not MASK and fold([value], step)[0]
 
-    def giving(self, results: Sequence[Node], dtypes: Sequence[DType], sums: Any = None) -> Program:
+    def giving(
+        self, results: Sequence[Node], dtypes: Sequence[DType], sums: tuple[bool, ...] | None = None
+    ) -> Program:
         """A program of other primitives, with the same inputs and arguments."""
         other = copy.copy(self)
         other.results, other.nodes = list(results), ordered(results)
-        other.output_dtypes, other.sums, other.compiled = tuple(dtypes), sums, {}
+        other.output_dtypes, other.sums = tuple(dtypes), sums
+        clear_caches(other)
         return other
 
     def _stored(self, result: Node, output: int) -> Node:
@@ -137,7 +138,7 @@ class Program:
             return _is_set(node("input", attr=current.attr))
         return rebuild(current, args)
 
-    def _settle(self, current: Node, args: list[Node]) -> Node:
+    def _finalize(self, current: Node, args: list[Node]) -> Node:
         if current.op == "over":
             a, b = args
             return node("mul", a, node("recip", b)) if self._is_rough else node("div", a, b)

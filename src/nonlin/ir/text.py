@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -20,16 +19,13 @@ from nonlin.ir.composite import Composite, has_lowering
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import MAX_OPERATIONS, Node, node, ordered
 from nonlin.ir.value import Value
-
-_texts: weakref.WeakKeyDictionary[Formula, str] = weakref.WeakKeyDictionary()
-_digests: weakref.WeakKeyDictionary[Composite, str] = weakref.WeakKeyDictionary()
+from nonlin.utils.caching import cached_on_owner
 
 
+@cached_on_owner
 def to_text(formula: Formula) -> str:
-    if formula not in _texts:
-        header = [formula.name, formula.arity, list(formula.scalar_names)]
-        _texts[formula] = _json([*header, *_Table(formula.outputs).rows])
-    return _texts[formula]
+    header = [formula.name, formula.arity, list(formula.scalar_names)]
+    return _json([*header, *_Table(formula.outputs).rows])
 
 
 @lru_cache(maxsize=256)
@@ -79,8 +75,8 @@ class _Table:
 
     def _describe(self, each: Composite) -> list[Any]:
         body = self._add([each.body])[0] if each.meaning else None
-        slopes = [slope and self._add([slope])[0] for slope in each.slopes]
-        row = [each.name, len(each.symbols), each.overrides, body, slopes]
+        derivatives = [derivative and self._add([derivative])[0] for derivative in each.derivatives]
+        row = [each.name, len(each.symbols), each.overrides, body, derivatives]
         if each.lowering:
             symbols = list(map(Value, each.symbols))
             row += self._add([each.lowering(dtype, *symbols).node for dtype in (FLOAT32, FLOAT64)])
@@ -103,11 +99,10 @@ class _Table:
         return self._composites.index(each.attr)
 
 
-def _digest_of(each: Composite) -> str:
-    if each not in _digests:
-        call = node("call", *each.symbols, attr=each)
-        _digests[each] = digest(_json(_Table([call], opened=True).rows))
-    return _digests[each]
+@cached_on_owner
+def _digest_of(composite: Composite) -> str:
+    call = node("call", *composite.symbols, attr=composite)
+    return digest(_json(_Table([call], opened=True).rows))
 
 
 def _look_up(name: str, wanted: str) -> Composite:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -24,9 +24,9 @@ def c_api(name: str) -> int:
     return address_of(getattr(ctypes.pythonapi, name))
 
 
-def address_of(function: Any) -> int:
+def address_of(function: object) -> int:
     """Where a function that ctypes knows lies."""
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 def forever(value: object) -> int:
@@ -119,10 +119,11 @@ def type_slot(kind: type, number: int) -> int:
     return int(get(c_api("PyType_GetSlot"))(kind, number))
 
 
-def capsule_pointer(capsule: object, name: bytes | None) -> Any:
+def capsule_pointer(capsule: object, name: bytes | None) -> Sequence[int]:
     """The words that a capsule points to."""
     get = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    return get(c_api("PyCapsule_GetPointer"))(capsule, name)
+    words: Sequence[int] = get(c_api("PyCapsule_GetPointer"))(capsule, name)
+    return words
 
 
 def define_question(module: ir.Module, name: str, answer: Callable[[Function, Word], Word]) -> None:
@@ -145,7 +146,7 @@ _new_builtin = ctypes.PYFUNCTYPE(
 
 
 @cache
-def _method(address: int) -> Any:
+def _method(address: int) -> object:
     name = ctypes.create_string_buffer(b"native")
     method = (ctypes.c_size_t * 4)(ctypes.addressof(name), address, _METH_FASTCALL, 0)
     forever((name, method))

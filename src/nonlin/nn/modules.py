@@ -39,7 +39,7 @@ class ActivationModule(nn.Module):
 
     def extra_repr(self) -> str:
         parts = [self.activation.__name__, *_shown(self, self.parameter_names)]
-        return ", ".join(parts + ["inplace=True"] * self.inplace)
+        return ", ".join([*parts, "inplace=True"] if self.inplace else parts)
 
 
 def module_class(name: str, activation: Any, runs: Any, has_namesake: bool) -> type[nn.Module]:
@@ -62,10 +62,9 @@ def module_class(name: str, activation: Any, runs: Any, has_namesake: bool) -> t
     defaults = {} if base is nn.Module else {each.name: each.default for each in own}
 
     members: dict[str, Any] = {"__module__": "nonlin.nn", **defaults}
-    members["__doc__"] = f"`nonlin.{activation.__name__}` as a module." + (
-        " A parameter given as a `torch.nn.Parameter` is learned."
-        * any(isinstance(each.default, float) for each in own if not defaults)
-    )
+    members["__doc__"] = f"`nonlin.{activation.__name__}` as a module."
+    if not defaults and any(isinstance(parameter.default, float) for parameter in own):
+        members["__doc__"] += " A parameter given as a `torch.nn.Parameter` is learned."
     members["forward"] = _forward(name, base, runs, inputs, passed, defaults)
     if own:
         members.update(_construction(base, inherited, own, defaults))

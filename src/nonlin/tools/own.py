@@ -84,27 +84,27 @@ def in_torch(variant: Variant) -> Callable[..., Any]:
             trial = as_written(*(torch.ones(2, requires_grad=True) for _ in names))
             if isinstance(trial, torch.Tensor) and trial.requires_grad and _is_plain(trial.grad_fn):
                 return as_written
-    return _replayed(torch, formula, scalars)
+    return _as_fallback(torch, formula, scalars)
 
 
 def _is_plain(last: Any) -> bool:
     """Whether an autograd graph has none of our kernels, which a peer must not borrow."""
-    nodes = [last] * (last is not None)
+    nodes = [] if last is None else [last]
     for node in nodes:
         nodes += {each for each, _ in node.next_functions if each and each not in nodes}
     return not any("Activation" in node.name() for node in nodes)
 
 
-def _replayed(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callable[..., Any]:
+def _as_fallback(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callable[..., Any]:
     from nonlin.frontends.torch.fallback import library_for
-    from nonlin.frontends.torch.kernels import FROM_TORCH
+    from nonlin.frontends.torch.memory import FROM_TORCH
 
     def prepared(part: Any) -> Callable[..., Any]:
         constants = {each: part.constants(scalars, each) for each in FLOATS.values()}
 
         def run(*tensors: Any) -> Any:
             like, dtype = tensors[0], FROM_TORCH[tensors[0].dtype]
-            results = part.replay(library_for(like), tensors, constants[dtype], dtype)
+            results = part.evaluate_with(library_for(like), tensors, constants[dtype], dtype)
             return tuple(each.expand_as(like) for each in results)
 
         return run

@@ -1,20 +1,40 @@
 """Caches that threads may share without a lock."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from functools import wraps
+from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 K = TypeVar("K")
 V = TypeVar("V")
+P = ParamSpec("P")
 
 CAPACITY = 512  # of a cache whose keys come from the caller, such as shapes and parameters
 
 
 def remember(cache: dict[K, V], key: K, value: V) -> V:
-    """Store and return `value`, emptying a full cache first so that a hit needs no bookkeeping."""
+    """The first value stored wins. A full cache is emptied, so that a hit needs no bookkeeping."""
     if len(cache) >= CAPACITY:
         cache.clear()
-    cache[key] = value
-    return value
+    return cache.setdefault(key, value)
+
+
+def cached_on_owner(compute: Callable[Concatenate[K, P], V]) -> Callable[Concatenate[K, P], V]:
+    """Cache a function's results inside its first argument, so that they are freed with that."""
+
+    @wraps(compute)
+    def cached(owner: K, /, *args: P.args, **kwargs: P.kwargs) -> V:
+        key = (*args, *kwargs.items())
+        cache: dict[object, V] = vars(owner).setdefault("_caches", {}).setdefault(compute, {})
+        found = cache.get(key, cache)  # None may be a result
+        if found is cache:
+            return remember(cache, key, compute(owner, *args, **kwargs))
+        return cast(V, found)
+
+    return cached
+
+
+def clear_caches(owner: object) -> None:
+    vars(owner).pop("_caches", None)
 
 
 class cached_property(Generic[K, V]):

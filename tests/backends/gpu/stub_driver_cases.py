@@ -198,7 +198,7 @@ def test_a_gpu_with_no_kernels_is_replayed(driver, state, monkeypatch, recwarn, 
     x = transposed((5, 9)).requires_grad_()
     new_activations()[0](x).sum().backward()
     assert_same_bits(x.grad, nonlin.hardshrink.backward(np.float32(1), to_numpy(x)))
-    assert reason in devices.verdict(torch.device("cuda", 1))
+    assert reason in devices.backend_or_reason(torch.device("cuda", 1))
     assert not driver.calls
     assert not recwarn
 

@@ -24,7 +24,7 @@ if sys.orig_argv[1:3] == ["-m", "nonlin"]:
     import torch
     from nonlin.backends.cuda import Cuda, device
     from nonlin.frontends.torch import devices
-    devices.verdicts[torch.device("cpu")] = Cuda(lambda: device.get_device(0), int)
+    devices.decisions[torch.device("cpu")] = Cuda(lambda: device.get_device(0), int)
     atexit.register(lambda: print(f"\\n{len(driver.launches)} stub launches", file=sys.stderr))
 """
 

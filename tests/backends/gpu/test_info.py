@@ -42,10 +42,10 @@ def test_each_gpu_has_a_line(printed, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {index}")
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    monkeypatch.setattr(devices, "verdicts", {torch.device("cuda", 0): devices.CPU})
+    monkeypatch.setattr(devices, "decisions", {torch.device("cuda", 0): devices.CPU})
     text = printed()
     assert re.search(r"cuda:0 \(Card 0\) +CUDA kernels", text)
-    assert re.search(r"cuda:1 \(Card 1\) +replayed as PyTorch operations: .*ROCm", text)
+    assert re.search(r"cuda:1 \(Card 1\) +falls back to PyTorch operations: .*ROCm", text)
 
 
 def test_with_no_framework_installed():

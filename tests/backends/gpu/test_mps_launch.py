@@ -119,12 +119,12 @@ def test_a_failed_probe_warns_once_and_replays(mac, fault):
 def test_a_tracer_does_not_see_the_probe(mac):
     shrink, x = new_activations()[0], transposed((9, 9))
     graph = make_fx(lambda x: shrink(x))(x).graph
-    assert isinstance(devices.verdicts[MPS], metal.Metal)
+    assert isinstance(devices.decisions[MPS], metal.Metal)
     assert not [each for each in graph.nodes if each.op == "get_attr" or "view" in str(each.target)]
 
 
 def test_other_devices_have_no_kernels():
-    assert devices.verdict(torch.device("xpu", 0)) == "there are no kernels for xpu"
+    assert devices.backend_or_reason(torch.device("xpu", 0)) == "there are no kernels for xpu"
 
 
 @pytest.mark.parametrize(("is_on", "dtype"), [(True, torch.float32), (False, torch.float16)])

@@ -83,7 +83,7 @@ def test_a_compiler_gets_kernels_for_costly_functions_and_fuses_the_rest():
 def test_opcheck(activation):
     formula, _, scalars = activation._definition.bind(activation._definition.defaults())
     tensors = [torch.randn(4, 3).double().t().requires_grad_() for _ in range(formula.arity)]
-    arguments = operator.arguments(Task(formula, scalars, FLOAT64, (FLOAT64,)), tensors)
+    arguments = tensors, *operator.describe(Task(formula, scalars, FLOAT64, (FLOAT64,)))
     assert set(torch.library.opcheck(torch.ops.nonlin.evaluate, arguments).values()) == {"SUCCESS"}
 
 

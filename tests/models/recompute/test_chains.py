@@ -99,7 +99,7 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_is_freed_and_gives_the_stock_gradients(name, has_kernels, monkeypatch):
     if not has_kernels:
-        monkeypatch.setitem(devices.verdicts, torch.device("cpu"), "there are none")
+        monkeypatch.setitem(devices.decisions, torch.device("cpu"), "there are none")
     *parts, freed = CHAINS[name]
     freed -= name == "in place" and not has_kernels  # PyTorch saves a copy, out of sight
     stock, x = Between(*copy.deepcopy(parts)), batch()
@@ -116,7 +116,7 @@ def test_a_chain_is_freed_and_gives_the_stock_gradients(name, has_kernels, monke
 @pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "none"])
 def test_convolutions(layout, dtype, has_kernels, monkeypatch):
     if not has_kernels:
-        monkeypatch.setitem(devices.verdicts, torch.device("cpu"), "there are none")
+        monkeypatch.setitem(devices.decisions, torch.device("cpu"), "there are none")
 
     def block(act):
         return nn.ZeroPad2d(1), nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), act

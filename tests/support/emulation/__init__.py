@@ -17,7 +17,7 @@ from nonlin.backends.cuda.launch import Door
 from nonlin.backends.metal import Metal
 from nonlin.dtypes import MASK
 from nonlin.frontends import ndarrays
-from nonlin.frontends.fastpath.dispatcher import Plan
+from nonlin.frontends.fastpath.dispatcher import KernelPlan
 from nonlin.frontends.ndarrays import TO_NUMPY
 from nonlin.native.cpython import address_of
 from nonlin.utils.errors import KernelError
@@ -37,7 +37,9 @@ class Runner:
 
     def run(self, program, inputs, outputs, scalars=()):
         launch = self.backend.load(program, scalars)
-        ndarrays.run(Plan.of(launch, program.input_dtypes, program.output_dtypes), inputs, outputs)
+        ndarrays.run(
+            KernelPlan.of(launch, program.input_dtypes, program.output_dtypes), inputs, outputs
+        )
 
     def evaluate(self, program, inputs, scalars=()):
         """New row-major outputs, which start out as junk."""

@@ -9,11 +9,11 @@ from support.arrays import assert_same_bits, sample, to_numpy, to_torch
 
 def pretend(monkeypatch, device):
     """Only activations defined after this are safe to use: plans are cached by tensor."""
-    upload, verdict = devices._upload, devices.verdict
-    monkeypatch.setattr(devices, "verdicts", {})
+    upload, backend_or_reason = devices._upload, devices.backend_or_reason
+    monkeypatch.setattr(devices, "decisions", {})
     monkeypatch.setattr(devices, "_unprobed", set())
     monkeypatch.setattr(devices, "_upload", lambda _, array: upload("cpu", array))
-    monkeypatch.setattr(devices, "verdict", lambda _: verdict(device))
+    monkeypatch.setattr(devices, "backend_or_reason", lambda _: backend_or_reason(device))
 
 
 def new_activations():

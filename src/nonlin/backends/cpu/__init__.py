@@ -18,8 +18,9 @@ from nonlin.backends.threads import get_num_threads
 from nonlin.dtypes import MASK
 from nonlin.ir.lower import Program
 from nonlin.native.cpython import builtin
-from nonlin.native.jit import Code, compiled_once, for_the_process
+from nonlin.native.jit import Code, for_the_process
 from nonlin.native.target import host
+from nonlin.utils.caching import cached_on_owner
 
 # Tables for this many values of a program's parameters. A schedule would fill memory with them.
 _MOST_TABLES = 4
@@ -55,13 +56,14 @@ class Cpu:
 
 
 def job_of(program: Program) -> tuple[Code, bytes]:
-    code = compiled_once(program.compiled, Cpu, lambda: _compile(program))
+    code = _compile(program)
     job = code.addresses[0], 16 if len(program.nodes) < 20 else 8, len(program.input_dtypes)
     if program.sums is None:
         return code, pack_job(*job)
     return code, pack_job(*job, (sum_walk(), code.addresses[1], code.addresses[2]))
 
 
+@cached_on_owner
 def _compile(program: Program) -> Code:
     text = Cpu.source(program)
     if program.sums is None:
@@ -73,10 +75,9 @@ def _compile(program: Program) -> Code:
     )
 
 
+@cached_on_owner
 def _tabulated(program: Program) -> Tabulated | None:
-    if Tabulated not in program.compiled and any(d.bits == 16 for d in program.input_dtypes):
-        program.compiled.setdefault(Tabulated, tabulate(program, host()))
-    return program.compiled.get(Tabulated)
+    return tabulate(program, host())
 
 
 def fill(filler: Program, arguments: bytes) -> bytes:

@@ -37,7 +37,7 @@ def choose(program: Program, target: Target) -> Strategy:
     is_paired = is_narrow and target.is_x86 and program.compute is FLOAT32 and wanted > 1
     links = [each for each in program.nodes if each.op == "fma" and each.varying]
     can_tie = wanted > 1 and (target.is_arm or (target.is_x86 and not target.missing))
-    return Strategy(registers, lanes, is_paired, frozenset(links[1::2] * can_tie))
+    return Strategy(registers, lanes, is_paired, frozenset(links[1::2] if can_tie else ()))
 
 
 def repays_a_table(replaced: Iterable[Node], target: Target, *, is_stored: bool) -> bool:

@@ -24,7 +24,7 @@ class Tabulated(NamedTuple):
 
 
 def tabulate(program: Program, target: Target) -> Tabulated | None:
-    if program.compute is not FLOAT32:
+    if program.compute is not FLOAT32 or all(dtype.bits != 16 for dtype in program.input_dtypes):
         return None
     sources: dict[Node, frozenset[int]] = {}
     for each in program.nodes:

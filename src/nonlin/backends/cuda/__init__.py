@@ -11,6 +11,7 @@ from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.printer import print_kernels
 from nonlin.backends.protocol import Launch
 from nonlin.ir.lower import Program
+from nonlin.utils.caching import cached_on_owner
 
 
 class Cuda:
@@ -25,9 +26,11 @@ class Cuda:
 
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         device, uniforms = self._device(), program.encoded_uniforms(scalars)
-        if device not in program.compiled:
-            names = [
-                signature.kernel_name(program, kernel) for kernel in signature.kernels(program)
-            ]
-            program.compiled[device] = device.load(self.source(program), names)
-        return make_launch(program, program.compiled[device], uniforms, device.door, self._stream)
+        functions = _functions(program, device)
+        return make_launch(program, functions, uniforms, device.door, self._stream)
+
+
+@cached_on_owner
+def _functions(program: Program, device: Device) -> list[int]:
+    names = [signature.kernel_name(program, kernel) for kernel in signature.kernels(program)]
+    return device.load(Cuda.source(program), names)

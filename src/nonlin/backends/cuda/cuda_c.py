@@ -82,9 +82,10 @@ def _entry_points(program: Program) -> str:
             *(each.pointer("") for each in signature.operands(program)),
             "long long count",
             "long long first_thread",
-            *[f"const __grid_constant__ {layout} layout"] * (kernel != "contiguous"),
-            *scalar_parameters(program),
         ]
+        if kernel is not signature.Kernel.CONTIGUOUS:
+            parameters.append(f"const __grid_constant__ {layout} layout")
+        parameters += scalar_parameters(program)
         name, listed = signature.kernel_name(program, kernel), ",\n    ".join(parameters)
         parts.append(
             f'extern "C" __global__ void __launch_bounds__({grid.TILE}) {name}(\n    {listed}) {{\n'

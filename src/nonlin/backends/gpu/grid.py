@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nonlin.backends.gpu import signature
+from nonlin.backends.gpu.signature import Kernel
 from nonlin.ir.lower import Program
 
 TILE = 256  # threads; a launch is a whole number of tiles
@@ -23,11 +24,11 @@ def groups(program: Program) -> int:
     return 2 if width(program) * _narrowest(program) == _ACCESS else 1
 
 
-def elements_per_thread(program: Program, kernel: str) -> int:
-    return width(program) * (groups(program) if kernel == "contiguous" else 1)
+def elements_per_thread(program: Program, kernel: Kernel) -> int:
+    return width(program) * (groups(program) if kernel is Kernel.CONTIGUOUS else 1)
 
 
-def thread_count(program: Program, kernel: str, count: int) -> int:
+def thread_count(program: Program, kernel: Kernel, count: int) -> int:
     return -(-count // (TILE * elements_per_thread(program, kernel))) * TILE
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, DType
@@ -15,7 +16,17 @@ STORAGE = {
     FLOAT64: "double",
     MASK: "unsigned char",
 }
-KERNELS = ("contiguous", "strided")
+
+
+class Kernel(StrEnum):
+    """A kind of entry point. Its value ends the kernel's name."""
+
+    CONTIGUOUS = auto()
+    STRIDED = auto()
+    SUMMING = auto()
+
+
+KERNELS = Kernel.CONTIGUOUS, Kernel.STRIDED
 
 
 class Buffer(NamedTuple):
@@ -28,7 +39,7 @@ class Buffer(NamedTuple):
         return self.dtype is MASK
 
     def pointer(self, memory: str) -> str:
-        return f"{'const ' * self.is_input}{memory}{STORAGE[self.dtype]}* {self.name}"
+        return f"{'const ' if self.is_input else ''}{memory}{STORAGE[self.dtype]}* {self.name}"
 
 
 def inputs(program: Program) -> list[Buffer]:
@@ -48,9 +59,9 @@ def arrays(program: Program) -> list[Buffer]:
     return [each for each in operands(program) if not each.is_mask or program.sums is not None]
 
 
-def kernels(program: Program) -> tuple[str, ...]:
+def kernels(program: Program) -> tuple[Kernel, ...]:
     """The first is for operands that are all dense, and the last for any."""
-    return KERNELS if program.sums is None else ("summing",)
+    return KERNELS if program.sums is None else (Kernel.SUMMING,)
 
 
 def uniforms(program: Program) -> list[str]:
@@ -63,12 +74,13 @@ def namespace(program: Program) -> str:
     return "_".join(["nonlin", *words, program.dtype.name])
 
 
-def kernel_name(program: Program, kernel: str) -> str:
-    return f"{namespace(program)}_{kernel}"
+def kernel_name(program: Program, suffix: str) -> str:
+    return f"{namespace(program)}_{suffix}"
 
 
-def call(program: Program, kernel: str, layout: str, scalars: list[str]) -> str:
+def call(program: Program, kernel: Kernel, layout: str, scalars: list[str]) -> str:
     """The statement by which an entry point hands its `worker` and `count` to a kernel's body."""
     names = [each.name for each in operands(program)]
-    arguments = ["worker", *names, "count", *[layout] * (kernel != "contiguous"), *scalars]
+    layouts = [] if kernel is Kernel.CONTIGUOUS else [layout]
+    arguments = ["worker", *names, "count", *layouts, *scalars]
     return f"{namespace(program)}::{kernel}({', '.join(arguments)});"

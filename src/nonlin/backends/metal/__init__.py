@@ -11,6 +11,7 @@ from nonlin.backends.loops import Loops
 from nonlin.backends.metal.msl import METAL
 from nonlin.backends.protocol import Launch
 from nonlin.ir.lower import Program
+from nonlin.utils.caching import cached_on_owner
 from nonlin.utils.errors import KernelError
 from nonlin.utils.locks import fork_safe_lock
 
@@ -22,14 +23,16 @@ _lock = fork_safe_lock()
 
 class Metal:
     def __init__(self, compile_shader: Callable[[str], Any]) -> None:
-        self._compile_shader = compile_shader
+        self.compile_shader = compile_shader
 
     @staticmethod
     def source(program: Program) -> str:
         return print_kernels(program, METAL)
 
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
-        uniforms, kernels = program.uniforms(scalars), self._kernels(program)
+        uniforms = program.uniforms(scalars)
+        with _lock:
+            _, kernels = _compile(program, self)
         per_tile = {k: grid.TILE * grid.elements_per_thread(program, k) for k in kernels}
         groups = {k: min(grid.TILE, kernels[k].max_threads_per_threadgroup) for k in kernels}
         capacity = grid.layout_capacity(program)
@@ -49,21 +52,17 @@ class Metal:
 
         return launch
 
-    def _kernels(self, program: Program) -> dict[str, Any]:
-        with _lock:
-            if self not in program.compiled:
-                source = self.source(program)
-                try:
-                    library = self._compile_shader(source)
-                    kernels = {
-                        each: getattr(library, signature.kernel_name(program, each))
-                        for each in signature.kernels(program)
-                    }
-                except (RuntimeError, SyntaxError) as error:
-                    raise KernelError(f"Metal could not compile {program.name}: {error}") from error
-                program.compiled[self] = library, kernels
-            found: dict[str, Any] = program.compiled[self][1]
-            return found
+
+@cached_on_owner
+def _compile(program: Program, metal: Metal) -> tuple[object, dict[signature.Kernel, Any]]:
+    """The library, which must stay alive, and its kernels."""
+    source = Metal.source(program)
+    try:
+        library = metal.compile_shader(source)
+        names = {kind: signature.kernel_name(program, kind) for kind in signature.kernels(program)}
+        return library, {kind: getattr(library, name) for kind, name in names.items()}
+    except (RuntimeError, SyntaxError) as error:
+        raise KernelError(f"Metal could not compile {program.name}: {error}") from error
 
 
 def _layout(loops: Loops) -> list[int]:

@@ -8,7 +8,7 @@ from nonlin.ir.lower import Program
 
 
 def input_names(program: Program) -> list[str]:
-    scalars = ["scalars"] * bool(program.uniform_nodes)
+    scalars = ["scalars"] if program.uniform_nodes else []
     return [*(each.name for each in signature.inputs(program)), *scalars]
 
 

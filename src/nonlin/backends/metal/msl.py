@@ -40,10 +40,10 @@ def check_buffers(program: Program, count: int) -> None:
 
 
 def _instructions(program: Program) -> list[str]:
-    return [
-        *["The buffer scalars holds u0 onward."] * bool(program.uniform_nodes),
-        f"Any threadgroup size will do; {grid.TILE} suits. Compile without fast math.",
-    ]
+    launching = f"Any threadgroup size will do; {grid.TILE} suits. Compile without fast math."
+    if program.uniform_nodes:
+        return ["The buffer scalars holds u0 onward.", launching]
+    return [launching]
 
 
 def _entry_points(program: Program) -> str:
@@ -53,9 +53,11 @@ def _entry_points(program: Program) -> str:
             *(each.pointer("device ") for each in signature.operands(program)),
             "constant long& count",
             "constant long& first_thread",
-            *["constant long* layout"] * (kernel != "contiguous"),
-            *["constant float* scalars"] * bool(program.uniform_nodes),
         ]
+        if kernel is not signature.Kernel.CONTIGUOUS:
+            buffers.append("constant long* layout")
+        if program.uniform_nodes:
+            buffers.append("constant float* scalars")
         check_buffers(program, len(buffers))
         parts.append(
             f"kernel void {signature.kernel_name(program, kernel)}(\n"

@@ -1,1 +1,1 @@
-"""The short path from arrays whose memory can be used as it is to a kernel, on any device."""
+"""The fast path: native code that takes a call from its arguments to a cached plan."""

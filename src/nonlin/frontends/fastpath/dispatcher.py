@@ -1,8 +1,9 @@
-"""The native function that takes a call from its arrays to a launch.
+"""The native dispatcher, which takes a call from its arrays to a launch.
 
-`entry(owner, out, inplace, *values)` reads the arrays among the values, finds the plan for their
-kinds and for the other values in `owner.plans`, allocates the outputs, arranges the loops and
-launches. It gives None, having written nothing, for a call that is unusual in any way.
+`dispatcher(owner, out, inplace, *values)` reads the arrays among the values, and makes a cache key
+of their dtypes and devices and the other values. With the plan that `owner.plans` has for that key,
+it allocates the outputs, arranges the loops and launches. It decides nothing itself: for a call
+that is unusual in any way it gives None, having written nothing.
 
 `out` is None, a caller's destination, or a tuple of outputs that need no checking.
 """
@@ -10,9 +11,9 @@ launches. It gives None, having written nothing, for a call that is unusual in a
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -32,7 +33,8 @@ from nonlin.native.cpython import OBJECT_HEAD, Python, builtin, forever
 from nonlin.native.jit import Code, for_the_process
 from nonlin.utils.caching import remember
 
-Entry = Callable[..., Any]
+A = TypeVar("A")
+Dispatcher: TypeAlias = Callable[..., Sequence[A] | None]
 
 # What a value after the first may be, if not an array. These hash by value, and cannot change.
 NUMBERS = (float, int, str, bool, type(None), np.float64)
@@ -57,15 +59,15 @@ class Reader(NamedTuple):
     view_words: int
     # empty_like(array, its view, whether a mask for it is wanted instead) gives a new reference.
     empty_like: int
-    is_unwatched: int = 0  # is_unwatched() says whether memory may be used at this moment
+    is_unobserved: int = 0  # is_unobserved() says whether memory may be used at this moment
 
 
-class Plan(NamedTuple):
-    """How to run arrays of certain kinds, whatever their sizes and layouts."""
+class KernelPlan(NamedTuple):
+    """A launch for arrays of certain dtypes and one device, whatever their sizes and layouts."""
 
     words: bytes
     launch: Launch
-    allocate: Callable[..., tuple[Any, ...]] | None  # gives the outputs for any inputs
+    allocate: Callable[..., tuple[object, ...]] | None  # gives the outputs for any inputs
 
     @classmethod
     def of(
@@ -73,46 +75,55 @@ class Plan(NamedTuple):
         launch: Launch,
         inputs: Sequence[DType],
         outputs: Sequence[DType],
-        allocate: Callable[..., tuple[Any, ...]] | None = None,
+        allocate: Callable[..., tuple[object, ...]] | None = None,
         model: int = -1,
-    ) -> Plan:
+    ) -> KernelPlan:
         """Where input `model` has the full shape, `empty_like` will do for every output."""
         words = [len(outputs), model, *(each.size for each in (*inputs, *outputs))]
         return cls(struct.pack(f"{len(words)}q", *words), launch, allocate)
 
 
+# Otherwise a plan is a function of `(out, *arrays)`, which gives the outputs or None to decline.
+Plan: TypeAlias = KernelPlan | Callable[..., Sequence[A] | None]
+
+
+class PlanOwner(Protocol):
+    """A definition or a task, which holds the cache of its plans so that they are freed with it."""
+
+    plans: dict[Hashable, object]
+
+
 _OUTPUTS, _MODEL, _SIZES = range(3)  # of a plan's words
-_READ, _VIEW_WORDS, _EMPTY_LIKE, _IS_UNWATCHED, _DEPTH, _IS_PUBLIC = range(6)  # of an entry's
+_READ, _VIEW_WORDS, _EMPTY_LIKE, _IS_UNOBSERVED, _DEPTH, _IS_PUBLIC = range(6)  # a dispatcher's
 
 
-def make_entry(
+def make_dispatcher(
     reader: Reader,
-    learn: Callable[..., Any] = lambda *call: None,
+    build_plan: Callable[..., Plan[A] | None] = lambda *call: None,
     *,
     depth: Depth = Depth.MEMORY,
-    claim: Callable[[Any], bool] | None = None,
-    keeps: Callable[[], bool] = lambda: True,
+    claim: Callable[[A], bool] | None = None,
+    may_cache: Callable[[], bool] = lambda: True,
     is_public: bool = False,
-) -> Entry:
-    """An entry gives a tuple of outputs, or if it is public, the one result.
+) -> Dispatcher[A]:
+    """A dispatcher gives a tuple of outputs, or if it is public, the first of them.
 
-    `learn(owner, out, inplace, *values)` is asked once for each kind of call, if `keeps()`. It
-    gives a `Plan`, None to decline, or a function of `(out, *arrays)` that takes such calls over.
-    An owner may also be a `Plan` itself. `claim(out)` is told before a caller's destination is
-    written, and may refuse.
+    `build_plan` gets the call's own arguments at a cache miss, and may give None to decline them.
+    An owner may also be a `KernelPlan` itself. `claim(out)` is told before a caller's destination
+    is written, and may refuse.
     """
 
-    def learn_once(key: Any, owner: Any, out: Any, inplace: bool, *values: Any) -> Any:
-        learned = learn(owner, out, inplace, *values)
-        return remember(owner.plans, key, learned) if keeps() else learned
+    def on_miss(key: Hashable, owner: PlanOwner, *call: object) -> object:
+        plan = build_plan(owner, *call)
+        return remember(owner.plans, key, plan) if may_cache() else plan
 
     words = struct.pack("6q", *reader, depth, is_public)
-    return builtin(_entry_address(), (words, learn_once, claim))
+    return builtin(_address(), (words, on_miss, claim))
 
 
 @for_the_process
-def _entry_address() -> int:
-    module = ir.Module("entry")
+def _address() -> int:
+    module = ir.Module("dispatcher")
     fits = define_fits(module)
     run = _define_run(module, fits, define_arrange(module), define_is_safe(module))
     _define_enter(module, _define_find_plan(module), _define_serve(module, fits, run))
@@ -140,62 +151,65 @@ def _define_enter(module: ir.Module, find_plan: Function, serve: Function) -> No
         with f.when(inplace.differs(id(True)) | out.differs(id(None))):
             _decline(py)
         out.set(values[0])
-    with f.when(settings[_IS_UNWATCHED]), f.when(f.call(settings[_IS_UNWATCHED]).equals(0)):
+    with f.when(settings[_IS_UNOBSERVED]), f.when(f.call(settings[_IS_UNOBSERVED]).equals(0)):
         _decline(py)
 
     # A slot before the arrays is for the destination.
     arrays, views, count = f.stack(total + 1).slot(1), f.stack(total), f.variable(0)
     # The key is two words for each value and one for the destination, beside some `others`.
-    kinds, others, other_count = f.stack(total * 2 + 1).slot(1), f.stack(total), f.variable(0)
+    key_words, others, other_count = f.stack(total * 2 + 1).slot(1), f.stack(total), f.variable(0)
     with f.count(0, total) as index:
-        value, kind = values[index], kinds.slot(index * 2)
+        value, pair = values[index], key_words.slot(index * 2)
         is_number = f.variable(py.has_type(value, *NUMBERS) & (index > 0))
-        kind[1] = 0
+        pair[1] = 0
         with f.when(is_number.equals(0)):
             view = views[count] = f.stack(settings[_VIEW_WORDS])
-            kind[0], arrays[count] = f.call(settings[_READ], value, view, settings[_DEPTH]), value
-            count.set(count + kind[0].differs(0))
-            with f.when(kind[0].equals(0)):
+            pair[0], arrays[count] = f.call(settings[_READ], value, view, settings[_DEPTH]), value
+            count.set(count + pair[0].differs(0))
+            with f.when(pair[0].equals(0)):
                 f.leave_if(py.PyErr_Occurred())
                 is_constant = py.PySet_Contains(forever(CONSTANTS), py.type_of(value)) & 1
                 py.give_if(is_constant.equals(0) | index.equals(0), id(None))
                 is_number.set(1)
         with f.when(is_number):
-            kind[0] = py.type_of(value)
+            pair[0] = py.type_of(value)
             with f.when(py.has_type(value, float)):
-                kind[1] = value[OBJECT_HEAD]
+                pair[1] = value[OBJECT_HEAD]
             with f.when(py.has_type(value, float).equals(0)):
                 others[other_count] = value
                 other_count.set(other_count + 1)
-    kinds[-1], arrays[-1] = inplace.equals(id(True)), out
+    key_words[-1], arrays[-1] = inplace.equals(id(True)), out
     is_given = out.differs(id(None)) & py.has_type(out, tuple).equals(0)
     with f.when(is_given & inplace.equals(id(False))):
-        kinds[-1] = (
+        key_words[-1] = (
             f.call(settings[_READ], out, f.stack(settings[_VIEW_WORDS]), settings[_DEPTH]) << 1
         )
-        with f.when(kinds[-1].equals(0)):
+        with f.when(key_words[-1].equals(0)):
             _decline(py)
     with f.when(settings[_IS_PUBLIC] & py.has_type(out, tuple)):
         _decline(py)
 
-    with f.when(py.has_type(args[0], Plan)):
+    with f.when(py.has_type(args[0], KernelPlan)):
         f.leave(f.call(serve, own, args[0], out, arrays, views, count))
-    plan = f.call(find_plan, own, args, given, kinds.slot(-1), others, other_count)
+    plan = f.call(find_plan, own, args, given, key_words.slot(-1), others, other_count)
     f.leave_if(plan.equals(0) | plan.equals(id(None)), plan)
     result = f.variable(0)
-    with f.when(py.has_type(plan, Plan)):
+    with f.when(py.has_type(plan, KernelPlan)):
         result.set(f.call(serve, own, plan, out, arrays, views, count))
-    with f.when(py.has_type(plan, Plan).equals(0)):
+    with f.when(py.has_type(plan, KernelPlan).equals(0)):
         result.set(py.PyObject_Vectorcall(plan, arrays.slot(-1), count + 1, 0))
     py.release(plan)
-    f.leave(result)
+    f.leave_if(result.equals(0) | result.equals(id(None)) | settings[_IS_PUBLIC].equals(0), result)
+    first = py.PySequence_GetItem(result, 0)
+    py.release(result)
+    f.leave(first)
 
 
 def _define_find_plan(module: ir.Module) -> Function:
-    """A new reference to what was learned for these kinds and numbers."""
+    """A new reference to the plan for a cache key, which is built at a miss."""
     f = Function(module, "find_plan", 6)
-    py, (own, args, given, kinds, others, count) = Python(f), f.args
-    key = f.variable(py.PyBytes_FromStringAndSize(kinds, given * 16 - 40))
+    py, (own, args, given, key_words, others, count) = Python(f), f.args
+    key = f.variable(py.PyBytes_FromStringAndSize(key_words, given * 16 - 40))
     f.leave_if(key.equals(0))
     with f.when(count):
         whole = py.PyTuple_New(count + 1)
@@ -223,7 +237,7 @@ def _define_find_plan(module: ir.Module) -> Function:
 
 
 def _define_serve(module: ir.Module, fits: Function, run: Function) -> Function:
-    """Find the outputs, run the plan, and give a new reference to the result."""
+    """Find the outputs, run the plan, and give a new tuple of them."""
     f = Function(module, "serve", 6)
     py, (own, plan, out, arrays, views, count) = Python(f), f.args
     settings, words = _settings(py, own), _settings(py, plan)
@@ -263,7 +277,6 @@ def _define_serve(module: ir.Module, fits: Function, run: Function) -> Function:
     with f.when(f.call(run, own, plan, arrays, views, count, outputs, is_given).equals(0)):
         release(made)
         _decline(py)
-    f.leave_if(settings[_IS_PUBLIC], outputs[0])
     result = py.PyTuple_New(made)
     f.leave_if(result.equals(0))
     with f.count(0, made) as index:

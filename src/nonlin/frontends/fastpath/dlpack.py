@@ -15,20 +15,21 @@ from nonlin.native.cpython import Python, capsule_pointer, forever
 _DATA, _DEVICE, _RANK_AND_DTYPE, _SHAPE, _STRIDES, _OFFSET, _END = range(7)  # of a DLTensor
 _DESCRIBE = 5  # dltensor_from_py_object_no_sync, in a DLPackExchangeAPI of version 1
 _CPU, _FLOAT, _BFLOAT = 1, 2, 4
-_MAX_RANK = 64  # for a stand-in, whose shape and strides follow the DLTensor
+_MAX_RANK = 64  # for a description from Python, whose shape and strides follow the DLTensor
 
 VIEW_WORDS = ViewField.OWN + _END + 2 * _MAX_RANK
 
 
 # An array's (address, device, dtype, element size, shape, strides).
-Describe = Callable[[Any], tuple[int, object, object, int, Sequence[int], Sequence[int]]]
+Description = tuple[int, object, object, int, Sequence[int], Sequence[int]]
+Describe = Callable[[Any], Description]
 
 
-def _stand_in(describe: Describe) -> Callable[[Any, int], bool]:
+def _from_python(describe: Describe) -> Callable[[object, int], bool]:
     """What a table's function does, from a Python one. It gives whether it failed."""
     numbers: dict[object, int] = {}
 
-    def fill(array: Any, to: int) -> bool:
+    def fill(array: object, to: int) -> bool:
         try:
             address, device, dtype, size, shape, strides = describe(array)
         except (RuntimeError, TypeError):
@@ -46,7 +47,7 @@ def _stand_in(describe: Describe) -> Callable[[Any, int], bool]:
 
 
 def is_on_cpu(view: Word) -> Word:
-    """A stand-in's view never is."""
+    """A view that Python described never is."""
     return (view[ViewField.OWN + _DEVICE] & 0xFFFFFFFF).equals(_CPU)
 
 
@@ -55,17 +56,17 @@ def has_dtype(view: Word, dtype: DType) -> Word:
     return ((view[ViewField.OWN + _RANK_AND_DTYPE] >> 32) & 0xFFFF).equals(code)
 
 
-def read(f: Function, capsule: Any, otherwise: Describe, array: Word, view: Word) -> Word:
-    """Fill in the view, or leave with 0. It gives a kind whose bits 2 to 7 are free."""
+def read(f: Function, capsule: object, otherwise: Describe, array: Word, view: Word) -> Word:
+    """Fill in the view, or leave with 0. It gives a cache key, whose bits 2 to 7 are free."""
     py, tensor = Python(f), view.slot(ViewField.OWN)
-    table = capsule and capsule_pointer(capsule, b"dlpack_exchange_api")
+    table = capsule_pointer(capsule, b"dlpack_exchange_api") if capsule else None
     if table and table[0] & 0xFFFFFFFF == 1:
         with f.when(f.call_int(table[_DESCRIBE], array, tensor)):
             py.PyErr_Clear()
             f.leave()
     else:
         address = py.PyLong_FromVoidPtr(tensor)
-        failed = py.is_true(py.call(forever(_stand_in(otherwise)), array, address))
+        failed = py.is_true(py.call(forever(_from_python(otherwise)), array, address))
         py.release(address)
         f.leave_if(failed)
     rank, dtype = tensor[_RANK_AND_DTYPE] & 0xFFFFFFFF, (tensor[_RANK_AND_DTYPE] >> 32) & 0xFFFF

@@ -1,4 +1,4 @@
-"""JAX arrays: one primitive, which is our kernel on the CPU and a replay elsewhere."""
+"""JAX arrays: one primitive, which is our kernel on the CPU and the fallback elsewhere."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from nonlin.backends.layout import Ints
+from nonlin.backends.layout import Ints, broadcast_axes
 from nonlin.dtypes import FLOAT64, FLOATS, DType
-from nonlin.frontends.base import Frontend
+from nonlin.frontends.base import Frontend, sum_terms
 from nonlin.frontends.jax.lowering import describe_path
 from nonlin.frontends.jax.primitive import evaluate_p, made_alike
 from nonlin.frontends.task import Task
@@ -19,10 +20,12 @@ from nonlin.frontends.task import Task
 __all__ = ["FRONTEND", "describe_path"]
 
 
-class JaxFrontend(Frontend):
+class JaxFrontend(Frontend[Array]):
+    """The front end of JAX."""
+
     library = "JAX"
 
-    def as_float(self, name: str, value: Any, like: Any = None) -> Any:
+    def as_float(self, name: str, value: object, like: Array | None = None) -> Array:
         if like is not None and not isinstance(value, complex):
             return jnp.asarray(value, self.dtype_of(like).compute.name)
         array = jnp.asarray(value)
@@ -32,33 +35,38 @@ class JaxFrontend(Frontend):
             raise TypeError(f"{name}: expected {', '.join(FLOATS)} or integers, got {array.dtype}")
         return array.astype(jax.eval_shape(jnp.exp, array).dtype)
 
-    def giving(self, task: Task, dtype: Any) -> Task:
-        task = super().giving(task, dtype)
+    def prepare(self, *call: Any) -> tuple[Task, list[Array]]:
+        task, arrays = super().prepare(*call)
         if task.output_dtypes == (FLOAT64,) and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
             raise ValueError(f"{task.formula.name}: JAX has no float64 until jax_enable_x64 is set")
-        return task
+        return task, arrays
 
-    def dtype_of(self, array: Any) -> DType:
+    def dtype_of(self, array: Array) -> DType:
         return FLOATS[array.dtype.name]
 
-    def is_weak(self, array: Any) -> bool:
+    def is_weak(self, array: Array) -> bool:
         return bool(jax.typeof(array).weak_type)
 
-    def cast(self, array: Any, dtype: DType) -> Any:
-        return array.astype(dtype.name)
-
-    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
-        return jnp.concatenate(arrays, axis)
-
-    def split(self, packed: Any, axis: int) -> Sequence[Any]:
+    def split(self, packed: Array, axis: int) -> Sequence[Array]:
         return jnp.split(packed, 2, axis)
 
-    def evaluate(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Any]:
-        outputs: Sequence[Any] = evaluate_p.bind(*made_alike(arrays), task=task)
+    def evaluate(self, task: Task, arrays: Sequence[Array]) -> Sequence[Array]:
+        if task.like:
+            return sum_terms(task, arrays, self.evaluate, _sum_to)
+        outputs: Sequence[Array] = evaluate_p.bind(*made_alike(arrays), task=task)
         return outputs
 
-    def look_up(self, table: np.ndarray, codes: Any, out: None) -> Any:
-        return jnp.asarray(table)[codes.view(jnp.uint8)]
+    def packed_gradient(
+        self, task: Task, arrays: Sequence[Array], packed: Array, axis: int
+    ) -> Array:
+        return jnp.concatenate(self.evaluate(task, arrays), axis)
+
+    def look_up(self, table: np.ndarray, quantized: Array, out: Array | None) -> Array:
+        return jnp.asarray(table)[quantized.view(jnp.uint8)]
+
+
+def _sum_to(terms: Array, shape: Ints, dtype: DType) -> Array:
+    return terms.sum(broadcast_axes(shape, terms.ndim)).reshape(shape).astype(dtype.name)
 
 
 FRONTEND = JaxFrontend()

@@ -6,18 +6,20 @@ Either takes the task's `numbers` as an array, so that a new value need not be a
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
+from jax.interpreters.mlir import LoweringRuleContext as Context
 
 from nonlin.backends.cpu import job_of, xla
-from nonlin.dtypes import FLOATS
+from nonlin.dtypes import FLOATS, DType
 from nonlin.frontends.jax import jax_private
 from nonlin.frontends.jax.rounding import held_to_the_kernels
 from nonlin.frontends.task import Task
@@ -25,6 +27,8 @@ from nonlin.ir.interpret import FUNCTIONS, Library
 from nonlin.ir.lower import Program
 from nonlin.ir.text import digest
 from nonlin.native.jit import compiled_once
+
+Lowered = Sequence[Any]  # of MLIR values
 
 _RENAMED = {"sigmoid": jax.lax.logistic, "rint": jnp.rint}
 
@@ -34,44 +38,46 @@ _ffi_targets: dict[str, None] = {}  # XLA refuses to register a name twice
 def describe_path() -> str:
     if jax_private.has_known_ffi():
         return "CPU kernels through jax.ffi; under jit, XLA fuses the cheap functions itself"
-    return "replayed as jax.numpy operations"
+    return "falls back to jax.numpy operations"
 
 
-def numbers_of(task: Task, arrays: Any) -> tuple[np.ndarray, np.ndarray]:
-    """(a kernel's arguments, a replay's constants). Neither is empty."""
+def numbers_of(task: Task, arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """(a kernel's arguments, the fallback's constants). Neither is empty."""
     program, compute = task.program(_dtypes(arrays)), task.dtype.compute
-    lists = program.uniforms(task.scalars), task.formula.constants(task.scalars, task.dtype)
-    kernel, replay = (b"".join(map(compute.encode, [*each, 0.0])) for each in lists)
-    return np.frombuffer(kernel, compute.name), np.frombuffer(replay, compute.name)
+    lists = program.uniforms(task.scalars), task.constants()
+    kernel, fallback = (b"".join(map(compute.encode, [*each, 0.0])) for each in lists)
+    return np.frombuffer(kernel, compute.name), np.frombuffer(fallback, compute.name)
 
 
-def as_replay(ctx: Any, *operands: Any, task: Task) -> Any:
-    constants = task.formula.constants(task.scalars, task.dtype)
-    return _lower(partial(replay, task, {}, constants), ctx, operands)
+def as_fallback(ctx: Context, *operands: object, task: Task) -> Lowered:
+    constants = task.constants()
+    return _lower(partial(fallback, task, {}, constants), ctx, operands)
 
 
-def as_best_on_cpu(ctx: Any, *operands: Any, task: Task) -> Any:
+def as_best_on_cpu(ctx: Context, *operands: object, task: Task) -> Lowered:
     """A call ends XLA's fusion, so it pays only where arithmetic, not memory, is the cost."""
     if not (task.formula.is_transcendental or task.formula.needs_fma):
         return _lower(partial(_fused, task), ctx, operands)
     call = _kernel(ctx, task, ctx.avals_in)
     if call is None:
-        return as_replay(ctx, *operands, task=task)
+        return as_fallback(ctx, *operands, task=task)
     return _lower(partial(call, numbers_of(task, ctx.avals_in)[0]), ctx, operands)
 
 
-def alone_as_replay(ctx: Any, *operands: Any, task: Task) -> Any:
-    return _lower(lambda _, constants, *arrays: replay(task, {}, constants, *arrays), ctx, operands)
+def alone_as_fallback(ctx: Context, *operands: object, task: Task) -> Lowered:
+    return _lower(
+        lambda _, constants, *arrays: fallback(task, {}, constants, *arrays), ctx, operands
+    )
 
 
-def alone_on_cpu(ctx: Any, *operands: Any, task: Task) -> Any:
+def alone_on_cpu(ctx: Context, *operands: object, task: Task) -> Lowered:
     call = _kernel(ctx, task, ctx.avals_in[2:])
     if call is None:
-        return alone_as_replay(ctx, *operands, task=task)
+        return alone_as_fallback(ctx, *operands, task=task)
     return _lower(lambda arguments, _, *arrays: call(arguments, *arrays), ctx, operands)
 
 
-def replay(task: Task, own: Library, constants: Any, *arrays: Any) -> list[Any]:
+def fallback(task: Task, own: Library, constants: Any, *arrays: Array) -> list[Array]:
     """`own` takes the place of some of the usual operations."""
     compute = task.dtype.compute.name
     library: Library = {
@@ -83,27 +89,28 @@ def replay(task: Task, own: Library, constants: Any, *arrays: Any) -> list[Any]:
         **own,
     }
     widened = [each.astype(compute) for each in arrays]
-    results = task.formula.replay(library, widened, constants, task.dtype)
+    results = task.formula.evaluate_with(library, widened, constants, task.dtype)
     return [
         jnp.broadcast_arrays(result, arrays[0])[0].astype(dtype.name)
         for result, dtype in zip(results, task.output_dtypes, strict=True)
     ]
 
 
-def _fused(task: Task, *arrays: Any) -> list[Any]:
-    values = task.formula.constants(task.scalars, task.dtype)
-    return replay(task, *held_to_the_kernels(values, task.dtype.compute.name), *arrays)
+def _fused(task: Task, *arrays: Array) -> list[Array]:
+    values = task.constants()
+    return fallback(task, *held_to_the_kernels(values, task.dtype.compute.name), *arrays)
 
 
-def _lower(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:
-    return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+def _lower(function: Callable[..., object], ctx: Context, operands: Sequence[object]) -> Lowered:
+    lowered: Lowered = mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+    return lowered
 
 
-def _dtypes(arrays: Any) -> list[Any]:
+def _dtypes(arrays: Sequence[Any]) -> list[DType]:
     return [FLOATS[each.dtype.name] for each in arrays]
 
 
-def _kernel(ctx: Any, task: Task, avals: Any) -> Callable[..., Any] | None:
+def _kernel(ctx: Context, task: Task, avals: Sequence[Any]) -> Callable[..., object] | None:
     """A function of the kernel's arguments and the arrays, if this program may call one."""
     # An exported program must run without nonlin.
     if not jax_private.has_known_ffi() or jax_private.is_for_export(ctx):
@@ -117,7 +124,7 @@ def _kernel(ctx: Any, task: Task, avals: Any) -> Callable[..., Any] | None:
         return None
     target = _ffi_target(task.program(dtypes))
 
-    def call(arguments: Any, *arrays: Any) -> tuple[Any, ...]:
+    def call(arguments: Array, *arrays: Array) -> tuple[Array, ...]:
         results = [jax.ShapeDtypeStruct(arrays[0].shape, each.name) for each in task.output_dtypes]
         return tuple(jax.ffi.ffi_call(target, results)(arguments, *arrays))
 
@@ -144,10 +151,10 @@ def _ffi_target(program: Program) -> str:
     return name
 
 
-def _on_each_shard(call: Callable[..., Any], rank: int, inputs: int, outputs: int) -> Any:
+def _on_each_shard(call: Callable[..., object], rank: int, inputs: int, outputs: int) -> Any:
     """Left to itself, XLA would gather the arrays for a call that it knows nothing about."""
 
-    def partition(mesh: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
+    def partition(mesh: jax.sharding.Mesh, arguments: Any, results: Any) -> tuple[object, ...]:
         sharding, whole = results[0].sharding, jax.NamedSharding(mesh, jax.P())
         return mesh, call, (sharding,) * outputs, (whole, *[sharding] * inputs)
 

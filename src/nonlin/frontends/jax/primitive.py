@@ -13,12 +13,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.jax import jax_private, lowering
-from nonlin.frontends.task import Task
+from nonlin.frontends.task import Task, task_of
 
 evaluate_p = Primitive("nonlin")
 # An eager call: a program to itself, whose first two arrays hold what the task's numbers give.
@@ -26,7 +28,7 @@ _alone_p = Primitive("nonlin_alone")
 evaluate_p.multiple_results = _alone_p.multiple_results = True
 
 
-def made_alike(arrays: Sequence[Any]) -> Sequence[Any]:
+def made_alike(arrays: Sequence[Array]) -> Sequence[Array]:
     """Arrays of one shape, which inside shard_map also vary over the same mesh axes."""
     if len(arrays) == 1:
         return arrays
@@ -44,19 +46,19 @@ def made_alike(arrays: Sequence[Any]) -> Sequence[Any]:
 
 
 @partial(jax.jit, static_argnums=0)
-def _compiled(task: Task, *arrays: Any) -> Any:
+def _compiled(task: Task, *arrays: Array) -> object:
     return _alone_p.bind(*arrays, task=task)
 
 
-def _eager(*arrays: Any, task: Task) -> Any:
-    numberless = Task(task.formula, (), task.dtype, task.output_dtypes)
+def _eager(*arrays: Array, task: Task) -> object:
+    numberless = task_of(task.formula, (), task.dtype, task.output_dtypes, ())
     with jax.disable_jit(False):
         return _compiled(numberless, *lowering.numbers_of(task, arrays), *arrays)
 
 
-def _abstract(*avals: Any, task: Task) -> list[Any]:
+def _abstract(*avals: ShapedArray, task: Task) -> list[ShapedArray]:
     # The type of their sum says how the result is sharded, in every mode that JAX has.
-    def total(*arrays: Any) -> Any:
+    def total(*arrays: Array) -> Array:
         return reduce(operator.add, [each.astype(jnp.float32) for each in arrays])
 
     model = avals[0] if len(avals) == 1 else jax.make_jaxpr(total)(*avals).out_avals[0]
@@ -65,8 +67,10 @@ def _abstract(*avals: Any, task: Task) -> list[Any]:
     ]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task) -> tuple[Any, Any]:
-    def tangent_of(output: int) -> Any:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, task: Task
+) -> tuple[object, object]:
+    def tangent_of(output: int) -> object:
         formula, dtypes = task.formula.only((output,)), [task.output_dtypes[output]]
         terms = [
             evaluate_p.bind(*primals, tangent, task=task.derive(formula.vjp((index,)), dtypes))[0]
@@ -79,7 +83,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task) -> tupl
     return outputs, [tangent_of(output) for output in range(len(outputs))]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, task: Task) -> list[Any]:
+def _transpose(cotangents: Sequence[Array], *arrays: Any, task: Task) -> list[object]:
     *fixed, linear = arrays
     if any(map(ad.is_undefined_primal, fixed)) or not task.formula.is_linear_in_last:
         raise NotImplementedError(f"{task.formula.name} is not linear, so it has no transpose")
@@ -89,7 +93,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, task: Task) -> list[Any]
     return [*[None] * len(fixed), *evaluate_p.bind(*fixed, cotangents[0], task=task)]
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, task: Task) -> tuple[Any, Any]:
+def _batch(
+    arrays: Sequence[Array], axes: Sequence[int | None], *, task: Task
+) -> tuple[object, object]:
     # The first batch axis stays where it is, so the usual case moves nothing.
     axis = next(each for each in axes if each is not None)
     aligned = [
@@ -105,10 +111,10 @@ evaluate_p.def_abstract_eval(_abstract)
 ad.primitive_jvps[evaluate_p] = _jvp
 ad.primitive_transposes[evaluate_p] = _transpose
 batching.primitive_batchers[evaluate_p] = _batch
-mlir.register_lowering(evaluate_p, lowering.as_replay)
+mlir.register_lowering(evaluate_p, lowering.as_fallback)
 mlir.register_lowering(evaluate_p, lowering.as_best_on_cpu, platform="cpu")
 _alone_p.def_abstract_eval(lambda _, __, *avals, task: _abstract(*avals, task=task))
-mlir.register_lowering(_alone_p, lowering.alone_as_replay)
+mlir.register_lowering(_alone_p, lowering.alone_as_fallback)
 mlir.register_lowering(_alone_p, lowering.alone_on_cpu, platform="cpu")
 if jax_private.told_devices is not None:
     jax_private.told_devices.update((evaluate_p, _alone_p))

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
 
 from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
-from nonlin.frontends.base import Frontend, shape_of
+from nonlin.frontends.base import Frontend, shape_of, sum_terms
 from nonlin.frontends.mlx import reduction
 from nonlin.frontends.mlx.routing import FROM_MLX, TO_MLX, values
 from nonlin.frontends.task import Task
 
+T = TypeVar("T")
+Arrays: TypeAlias = mx.array | tuple[mx.array, ...]  # MLX hands over a lone argument unwrapped
 
-class MlxFrontend(Frontend):
+
+class MlxFrontend(Frontend[mx.array]):
+    """The front end of MLX."""
+
     library = "MLX"
 
-    def as_float(self, name: str, value: Any, like: Any = None) -> mx.array:
+    def as_float(self, name: str, value: object, like: mx.array | None = None) -> mx.array:
         if not isinstance(value, mx.array):
             if like is None or not isinstance(value, int | float | np.floating | np.integer):
                 raise TypeError(f"{name}: expected an MLX array, got {type(value).__name__}")
@@ -31,31 +36,33 @@ class MlxFrontend(Frontend):
     def dtype_of(self, array: mx.array) -> DType:
         return FROM_MLX[array.dtype]
 
-    def cast(self, array: mx.array, dtype: DType) -> mx.array:
-        return array.astype(TO_MLX[dtype])
-
-    def sum_to(self, terms: mx.array, shape: Ints) -> mx.array:
-        return reduction.sum_to(terms, shape)
-
-    def concatenate(self, arrays: Sequence[mx.array], axis: int) -> mx.array:
-        return mx.concatenate(list(arrays), axis)
+    def packed_gradient(
+        self, task: Task, arrays: Sequence[mx.array], packed: mx.array, axis: int
+    ) -> mx.array:
+        return mx.concatenate(list(self.evaluate(task, arrays)), axis)
 
     def split(self, packed: mx.array, axis: int) -> Sequence[mx.array]:
         return list(mx.split(packed, 2, axis))
 
-    def look_up(self, table: np.ndarray, codes: mx.array, out: None) -> mx.array:
-        return mx.array(table)[codes.view(mx.uint8)]
+    def look_up(self, table: np.ndarray, quantized: mx.array, out: mx.array | None) -> mx.array:
+        return mx.array(table)[quantized.view(mx.uint8)]
 
-    def evaluate(self, task: Task, arrays: Sequence[mx.array], shape: Ints) -> Sequence[mx.array]:
+    def evaluate(self, task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
+        if task.like:
+            return sum_terms(task, arrays, self.evaluate, _sum_to)
         # Widened first, so that MLX sums a broadcast array's gradient before it is rounded.
+        shape, wide = shape_of(task.formula.name, arrays), TO_MLX[task.dtype.compute]
         full = [
-            x if x.shape == shape else reduction.broadcast(self.cast(x, task.dtype.compute), shape)
-            for x in arrays
+            x if x.shape == shape else reduction.broadcast(x.astype(wide), shape) for x in arrays
         ]
         return _listed(_differentiable(task)(*full))
 
 
-def _differentiable(task: Task) -> Any:
+def _sum_to(terms: mx.array, shape: Ints, dtype: DType) -> mx.array:
+    return reduction.sum_to(terms, shape).astype(TO_MLX[dtype])
+
+
+def _differentiable(task: Task) -> Callable[..., Arrays]:
     """A function of arrays of one shape, whose rules are tasks in their turn."""
     # Before 0.32.5, mx.jvp would go on into the kernel, which has no rule.
     function: Any = mx.custom_function(
@@ -63,20 +70,20 @@ def _differentiable(task: Task) -> Any:
     )
 
     def derived(task: Task, arrays: list[mx.array]) -> tuple[mx.array, ...]:
-        return tuple(FRONTEND.evaluate(task, arrays, shape_of(task.formula.name, arrays)))
+        return tuple(FRONTEND.evaluate(task, arrays))
 
-    def vjp(primals: Any, cotangents: Any, outputs: Any) -> Any:
+    def vjp(primals: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         arrays = _listed(primals)
         formula = task.formula.vjp(tuple(range(len(arrays))))
         backward = task.derive(formula, [FROM_MLX[each.dtype] for each in arrays])
         return derived(backward, [*arrays, *_listed(cotangents)])
 
-    def jvp(primals: Any, tangents: Any) -> Any:
+    def jvp(primals: Arrays, tangents: Arrays) -> Arrays:
         given = {index: each for index, each in enumerate(_listed(tangents)) if each is not None}
         forward = task.derive(task.formula.jvp(tuple(given)), task.output_dtypes)
         return derived(forward, [*_listed(primals), *given.values()])
 
-    def vmap(inputs: Any, axes: Any) -> Any:
+    def vmap(inputs: Arrays, axes: Any) -> tuple[Arrays, Ints]:
         pairs = zip(_listed(inputs), _listed(axes), strict=True)
         outputs = derived(
             task, [x if axis is None else mx.moveaxis(x, axis, 0) for x, axis in pairs]
@@ -86,11 +93,10 @@ def _differentiable(task: Task) -> Any:
     function.vjp(vjp)
     function.jvp(jvp)
     function.vmap(vmap)
-    return function
+    return cast(Callable[..., Arrays], function)
 
 
-def _listed(value: Any) -> list[Any]:
-    """MLX hands over a lone argument unwrapped."""
+def _listed(value: T | tuple[T, ...]) -> list[T]:
     return list(value) if isinstance(value, tuple | list) else [value]
 
 

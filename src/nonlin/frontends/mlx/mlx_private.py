@@ -15,19 +15,24 @@ from typing import Any
 
 import mlx.core as mx
 
+from nonlin.frontends.private_api import PrivateApi
+
+PRIVATE_API = PrivateApi("MLX")
 # Older releases run mx.vmap through a custom function's own graph, whatever rules it has.
 VMAP_KEEPS_OUT = tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) >= (0, 32, 5)  # type: ignore[attr-defined]
 _latest = threading.local()
 
 
 def evaluate(arrays: Sequence[mx.array]) -> bool:
-    """False if they have no values, being the placeholders of mx.compile or mx.vmap."""
+    """False for the placeholders of mx.compile or mx.vmap, or if a transform would be harmed."""
     marked = _marked_array()
     try:
         if marked is not None and not _in_transform(marked):
             mx.eval(*arrays)
-        else:
+        elif _can_keep_graphs():
             _keeping_graphs(lambda: mx.eval(*arrays))
+        else:
+            return False
     except ValueError as error:
         if "function transformations" not in str(error):
             raise
@@ -66,7 +71,7 @@ def _spent_placeholder() -> mx.array:
     return kept[0]
 
 
-def _keeping_graphs(action: Callable[[], Any]) -> None:
+def _keeping_graphs(action: Callable[[], object]) -> None:
     """MLX drops no graph while a vjp rule runs, so run the action as one."""
 
     def rule(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
@@ -76,6 +81,22 @@ def _keeping_graphs(action: Callable[[], Any]) -> None:
     identity: Any = mx.custom_function(lambda x: x)
     identity.vjp(rule)
     mx.vjp(identity, [mx.array(0.0)], [mx.array(0.0)])
+
+
+@cache
+def _can_keep_graphs() -> bool:
+    """Whether a second derivative survives `_keeping_graphs`, as MLX does not say that it will."""
+
+    def first_derivative(x: mx.array) -> mx.array:
+        result: mx.array = mx.grad(lambda x: x * x * x)(x)
+        _keeping_graphs(lambda: mx.eval(result))
+        return result
+
+    survives = mx.grad(first_derivative)(mx.array(2.0)).item() == 12
+    if not survives:
+        cost = "inside a transform, activations on the CPU fall back to MLX operations"
+        PRIVATE_API.lacks("a way to evaluate an array and keep its graph", cost)
+    return bool(survives)
 
 
 def _in_transform(marked: mx.array) -> bool:

@@ -24,8 +24,8 @@ def sum_to(terms: mx.array, shape: Ints) -> mx.array:
     summed = broadcast_axes(shape, terms.ndim)
     if not terms.size:
         return terms.sum(summed).reshape(shape)
-    kept = [axis for axis in range(terms.ndim) if axis not in summed]
-    rows = terms.transpose(*summed, *kept).reshape(-1, math.prod(shape))
+    parallel = [axis for axis in range(terms.ndim) if axis not in summed]
+    rows = terms.transpose(*summed, *parallel).reshape(-1, math.prod(shape))
     high = _in_parts(rows, _PLAIN).sum(0)
     lost = mx.zeros(high.shape[1], high.dtype)
     while len(high) > 1:

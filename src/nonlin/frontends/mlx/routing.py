@@ -1,4 +1,4 @@
-"""The three ways to a task's values on MLX arrays: Metal kernels, CPU kernels and a replay."""
+"""The route of a call on MLX arrays: Metal kernels, CPU kernels, or the fallback."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from nonlin.frontends.task import Task
 from nonlin.ir.graph import node
 from nonlin.ir.interpret import Library, interpret
 from nonlin.ir.lower import Program
+from nonlin.utils.caching import cached_on_owner
 from nonlin.utils.errors import KernelError
 
 TO_MLX: dict[DType, mx.Dtype] = {dtype: getattr(mx, name) for name, dtype in FLOATS.items()}
@@ -34,12 +35,12 @@ _SMALL = 8  # MLX puts an input of fewer elements in the constant address space
 def values(task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
     """The outputs for arrays of one shape. MLX must not try to differentiate them."""
     if mx.default_device().type == mx.cpu:
-        return _on_cpu(task, arrays) if mlx_private.evaluate(arrays) else replay(task, arrays)
+        return _on_cpu(task, arrays) if mlx_private.evaluate(arrays) else fallback(task, arrays)
     if not _metal_works():
-        return replay(task, arrays)
+        return fallback(task, arrays)
     if not mlx_private.VMAP_KEEPS_OUT and mlx_private.may_be_vmapped(arrays):
         _warn_of_old_mlx()
-        return replay(task, arrays)
+        return fallback(task, arrays)
     return on_metal(task, arrays)
 
 
@@ -47,7 +48,7 @@ def values(task: Task, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
 def _warn_of_old_mlx() -> None:
     warnings.warn(
         "MLX before 0.32.5 cannot vmap a Metal kernel, and nonlin cannot tell mx.vmap from "
-        "mx.compile. Inside mx.compile, activations are replayed as MLX operations; upgrade MLX.",
+        "mx.compile. Inside mx.compile, activations fall back to MLX operations; upgrade MLX.",
         RuntimeWarning,
         stacklevel=2,
     )
@@ -55,8 +56,8 @@ def _warn_of_old_mlx() -> None:
 
 def describe_path() -> str:
     if mx.default_device().type == mx.cpu:
-        return "CPU kernels; replayed as MLX operations inside mx.compile"
-    return "Metal kernels" if _metal_works() else "replayed as MLX operations"
+        return "CPU kernels; falls back to MLX operations inside mx.compile"
+    return "Metal kernels" if _metal_works() else "falls back to MLX operations"
 
 
 def on_metal(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
@@ -67,7 +68,7 @@ def on_metal(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
     kernel, uniforms = _metal_kernel(program, len(shape)), program.uniforms(task.scalars)
     if not count:
         return [mx.zeros(shape, TO_MLX[dtype]) for dtype in task.output_dtypes]
-    threads = grid.thread_count(program, "strided", count)
+    threads = grid.thread_count(program, signature.Kernel.STRIDED, count)
     outputs = kernel(
         inputs=[*map(_as_stored, arrays), *([mx.array(uniforms, mx.float32)] if uniforms else [])],
         output_shapes=[shape] * len(task.output_dtypes),
@@ -78,7 +79,7 @@ def on_metal(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
     return [x.view(TO_MLX[dtype]) for x, dtype in zip(outputs, task.output_dtypes, strict=True)]
 
 
-def replay(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
+def fallback(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
     """The kernel's own primitives: MLX has no erfc, and its exp and erf lose the tails."""
     program, shape = _program(task, arrays), arrays[0].shape
     real, bits = TO_MLX[program.compute], getattr(mx, f"uint{program.compute.bits}")
@@ -142,7 +143,7 @@ def _program(task: Task, arrays: Sequence[mx.array]) -> Program:
 
 
 def _on_cpu(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
-    results = ndarrays.evaluate(task, list(map(_to_numpy, arrays)))
+    results = ndarrays.run(task, list(map(_to_numpy, arrays)))
     return list(map(_from_numpy, results))
 
 
@@ -162,20 +163,19 @@ def _from_numpy(array: np.ndarray) -> mx.array:
     return mx.array(array.view(f"u{array.itemsize}")).view(TO_MLX[ndarrays.FROM_NUMPY[array.dtype]])
 
 
+@cached_on_owner
 def _metal_kernel(program: Program, rank: int) -> Any:
-    if ("mlx", rank) not in program.compiled:
-        header, body = print_library(program, METAL), mlx_kernel.print_body(program, rank)
-        # MLX caches by name, which two definitions may share.
-        digest = hashlib.sha256((header + body).encode()).hexdigest()[:16]
-        program.compiled["mlx", rank] = mx.fast.metal_kernel(
-            name=signature.kernel_name(program, digest),
-            input_names=mlx_kernel.input_names(program),
-            output_names=[each.name for each in signature.outputs(program)],
-            source=body,
-            header=header,
-            ensure_row_contiguous=False,
-        )
-    return program.compiled["mlx", rank]
+    header, body = print_library(program, METAL), mlx_kernel.print_body(program, rank)
+    # MLX caches by name, which two definitions may share.
+    digest = hashlib.sha256((header + body).encode()).hexdigest()[:16]
+    return mx.fast.metal_kernel(
+        name=signature.kernel_name(program, digest),
+        input_names=mlx_kernel.input_names(program),
+        output_names=[output.name for output in signature.outputs(program)],
+        source=body,
+        header=header,
+        ensure_row_contiguous=False,
+    )
 
 
 @cache

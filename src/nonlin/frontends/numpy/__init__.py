@@ -8,57 +8,76 @@ from typing import Any
 import numpy as np
 
 from nonlin.backends import layout
-from nonlin.backends.layout import Ints
 from nonlin.dtypes import BYTE, FLOATS, DType
-from nonlin.frontends import ndarrays
+from nonlin.frontends import Action, ndarrays
 from nonlin.frontends.base import Frontend, halves
-from nonlin.frontends.fastpath import vectorcall
-from nonlin.frontends.fastpath.dispatcher import CONSTANTS, NUMBERS, Entry, Plan, make_entry
-from nonlin.frontends.ndarrays import FROM_NUMPY, TO_NUMPY
+from nonlin.frontends.fastpath.dispatcher import (
+    CONSTANTS,
+    NUMBERS,
+    Dispatcher,
+    KernelPlan,
+    make_dispatcher,
+)
+from nonlin.frontends.fastpath.vectorcall import enable_fast_path
+from nonlin.frontends.ndarrays import FROM_NUMPY
 from nonlin.frontends.numpy import ufunc
 from nonlin.frontends.task import Task
 from nonlin.ir.definition import Definition
 from nonlin.utils.caching import cached_property
 
 _DLPACK_CPU = 1
+_PLAIN = {np.ndarray, *NUMBERS}  # types for which NumPy's ufunc protocols have nothing to add
 
 
-class NumpyFrontend(Frontend):
+class NumpyFrontend(Frontend[np.ndarray]):
+    """The front end of NumPy. Every call runs a CPU kernel."""
+
     library = "NumPy"
 
     def __reduce__(self) -> str:
         return "FRONTEND"
 
     @cached_property
-    def _entries(self) -> dict[type, Entry]:
+    def _dispatchers(self) -> dict[type, Dispatcher[np.ndarray]]:
         readers = ndarrays.readers()
-        CONSTANTS.update(type(np.dtype(each)) for each in "efd")
-        scalars = make_entry(readers.scalars, self._learn_scalar, is_public=True)
-        arrays = make_entry(readers.arrays, self._learn, is_public=True)
+        CONSTANTS.update(type(np.dtype(code)) for code in "efd")
+        scalars: Dispatcher[np.ndarray] = make_dispatcher(
+            readers.scalars, self._build_scalar_plan, is_public=True
+        )
+        arrays: Dispatcher[np.ndarray] = make_dispatcher(
+            readers.arrays, self._build_plan, is_public=True
+        )
         return {np.ndarray: arrays, **dict.fromkeys(ndarrays.SCALARS, scalars)}
 
-    def _learn_scalar(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Any:
-        if out is not None or inplace or any(type(each) not in NUMBERS for each in values[1:]):
+    def _build_scalar_plan(
+        self, definition: Definition, out: object, inplace: bool, x: object, *others: object
+    ) -> KernelPlan | None:
+        has_dtype = len(others) == len(definition.inputs) + len(definition.parameters)
+        if out is not None or inplace or has_dtype or not set(map(type, others)) <= set(NUMBERS):
             return None
-        if len(values) > len(definition.inputs) + len(definition.parameters):  # it has a dtype
+        return self._build_plan(definition, None, False, np.asarray(x), *others)
+
+    def _build_plan(self, *arguments: Any) -> KernelPlan | None:
+        call = self.check_fast_call(*arguments)
+        if call is None or not (call.out is None or call.out.dtype.isnative):
             return None
-        return self._learn(definition, None, False, np.asarray(values[0]), *values[1:])
+        return ndarrays.kernel_plan(call.task, call.arrays)
 
-    def _learn(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Plan | None:
-        task, target = self.direct_task(definition, values), values[0] if inplace else out
-        if task is None:
-            return None
-        if target is None or (
-            target.dtype == TO_NUMPY[task.output_dtypes[0]] and target.flags.writeable
-        ):
-            return ndarrays.plan(task, [each for each in values if type(each) is np.ndarray])
-        return None
+    def serve(
+        self,
+        action: Action,
+        definition: Definition,
+        arrays: tuple[object, ...],
+        parameters: tuple[object, ...],
+        **options: Any,
+    ) -> object:
+        enable_fast_path(definition, self._dispatchers)
+        is_plain = _PLAIN.issuperset(map(type, (*arrays, *parameters, options.get("out"))))
+        if is_plain and type(arrays[0]) is np.ndarray and options.get("where", True) is True:
+            return super().serve(action, definition, arrays, parameters, **options)
+        return ufunc.serve(self, action, definition, arrays, parameters, **options)
 
-    def serve(self, action: str, definition: Definition, *call: Any, **options: Any) -> Any:
-        vectorcall.open_short_path(definition, self._entries)
-        return ufunc.serve(self, action, definition, *call, **options)
-
-    def as_float(self, name: str, value: Any, like: Any = None) -> np.ndarray:
+    def as_float(self, name: str, value: object, like: np.ndarray | None = None) -> np.ndarray:
         array = _as_array(name, value)
         if array.dtype in FROM_NUMPY or array.dtype.name in FLOATS:
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -70,29 +89,16 @@ class NumpyFrontend(Frontend):
             f"booleans), got {got}" + (" of " + array.dtype.name if type(value) is list else "")
         )
 
-    def is_number(self, value: Any) -> bool:
+    def is_number(self, value: object) -> bool:
         return not isinstance(value, np.generic) and super().is_number(value)
 
     def dtype_of(self, array: np.ndarray) -> DType:
         return FROM_NUMPY[array.dtype]
 
-    def cast(self, array: np.ndarray, dtype: DType) -> np.ndarray:
-        return np.asarray(array, TO_NUMPY[dtype])
+    def evaluate(self, task: Task, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return ndarrays.evaluate(task, arrays) if task.like else ndarrays.run(task, arrays)
 
-    def concatenate(self, arrays: Sequence[np.ndarray], axis: int) -> np.ndarray:
-        return np.concatenate(arrays, axis)
-
-    def evaluate(
-        self, task: Task, arrays: Sequence[np.ndarray], shape: Ints
-    ) -> Sequence[np.ndarray]:
-        return ndarrays.evaluate(task, arrays)
-
-    def evaluate_summed(
-        self, task: Task, arrays: Sequence[np.ndarray], shape: Ints
-    ) -> Sequence[np.ndarray]:
-        return ndarrays.evaluate_summed(task, arrays, shape)
-
-    def check_out(self, name: str, out: Any, arrays: Sequence[np.ndarray]) -> None:
+    def check_out(self, name: str, out: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"{name}: the destination must be an array, not {type(out).__name__}")
         if not out.flags.writeable:
@@ -100,13 +106,11 @@ class NumpyFrontend(Frontend):
         placed = [(a.ctypes.data, ndarrays.view_of(a)) for a in (out, *arrays)]
         layout.check_destination(name, placed[0], placed[1:])
 
-    def evaluate_into(
-        self, task: Task, arrays: Sequence[np.ndarray], out: np.ndarray, *, inplace: bool
-    ) -> None:
+    def evaluate_into(self, task: Task, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
         if out.dtype.isnative:
             ndarrays.run(task, arrays, [np.asarray(out)])
         else:
-            np.asarray(out)[...] = ndarrays.evaluate(task, arrays)[0]
+            np.asarray(out)[...] = ndarrays.run(task, arrays)[0]
 
     def packed_gradient(
         self, task: Task, arrays: Sequence[np.ndarray], packed: np.ndarray, axis: int
@@ -115,16 +119,18 @@ class NumpyFrontend(Frontend):
         ndarrays.run(task, arrays, halves(gradient, axis))
         return gradient
 
-    def look_up(self, table: np.ndarray, codes: Any, out: np.ndarray | None) -> np.ndarray:
-        codes = _as_array("quantized", codes)
+    def look_up(
+        self, table: np.ndarray, quantized: np.ndarray, out: np.ndarray | None
+    ) -> np.ndarray:
+        quantized = _as_array("quantized", quantized)
         if out is None:
-            out = ndarrays.allocate(codes.shape, codes.dtype, [codes])
-        plan = Plan.of(ndarrays.CPU.load_table(table.tobytes()), [BYTE], [BYTE])
-        ndarrays.run(plan, [codes], [np.asarray(out)])
+            out = ndarrays.allocate(quantized.shape, quantized.dtype, [quantized])
+        plan = KernelPlan.of(ndarrays.CPU.load_table(table.tobytes()), [BYTE], [BYTE])
+        ndarrays.run(plan, [quantized], [np.asarray(out)])
         return out
 
 
-def _as_array(name: str, value: Any) -> np.ndarray:
+def _as_array(name: str, value: object) -> np.ndarray:
     if type(value) is np.ndarray:
         return value
     where = getattr(value, "__dlpack_device__", lambda: (_DLPACK_CPU,))

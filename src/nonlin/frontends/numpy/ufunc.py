@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nonlin.backends.layout import broadcasts_to
+from nonlin.frontends import Action
 from nonlin.frontends.base import Frontend, destination, dtype_name, packed_axis
 from nonlin.frontends.numpy import labels
 from nonlin.ir.definition import Definition, Role
@@ -23,12 +24,12 @@ from nonlin.ir.definition import Definition, Role
 class Ufunc:
     """A call with its arrays left open, as pandas, xarray and Dask expect to be handed one."""
 
-    frontend: Frontend
-    action: str
+    frontend: Frontend[np.ndarray]
+    action: Action
     definition: Definition
-    values: tuple[Any, ...]  # the action's arrays, then the parameters
+    values: tuple[object, ...]  # the action's arrays, then the parameters
     slots: tuple[int, ...]  # the places among them that each call fills
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, object] = field(default_factory=dict)
     pick: int | None = None  # for backward, the array whose gradient this is, not yet summed
 
     nout = 1
@@ -72,9 +73,9 @@ class Ufunc:
 
     def _compute(self, arrays: tuple[Any, ...], out: Any) -> Any:
         values = list(self.values)
-        if self.pick is not None:  # the incoming gradient must not enlarge the result
-            incoming = int(0 in self.slots)
-            arrays = (*arrays[:incoming], *np.broadcast_arrays(*arrays[incoming:]))
+        if self.pick is not None:  # the grad_output must not enlarge the result
+            first = int(0 in self.slots)
+            arrays = (*arrays[:first], *np.broadcast_arrays(*arrays[first:]))
         for slot, array in zip(self.slots, arrays, strict=True):
             values[slot] = array
         count = len(values) - len(self.definition.parameters)
@@ -124,11 +125,11 @@ def _wrapped(result: Any, arrays: tuple[Any, ...], out: Any) -> Any:
 
 
 def serve(
-    frontend: Frontend,
-    action: str,
+    frontend: Frontend[np.ndarray],
+    action: Action,
     definition: Definition,
     given: tuple[Any, ...],
-    parameters: tuple[Any, ...],
+    parameters: tuple[object, ...],
     *,
     where: Any = True,
     **options: Any,
@@ -156,8 +157,8 @@ def serve(
     if not is_special:
         return call.apply(arrays, out, where)
     arrays = tuple(np.asarray(each) if isinstance(each, list | tuple) else each for each in arrays)
-    arrays = labels.paired(arrays, int(action == "backward" and 0 in slots))
-    if action != "backward":
+    arrays = labels.paired(arrays, int(action is Action.BACKWARD and 0 in slots))
+    if action is not Action.BACKWARD:
         return call.apply(arrays, out, where)
     wanted = [*given[1:], *(values[slot] for slot in slots if slot >= len(given))]
     gradients = tuple(
@@ -168,34 +169,34 @@ def serve(
 
 
 def _packed(
-    frontend: Frontend,
-    action: str,
+    frontend: Frontend[np.ndarray],
+    action: Action,
     definition: Definition,
     given: tuple[Any, ...],
-    parameters: tuple[Any, ...],
+    parameters: tuple[object, ...],
     out: Any,
     where: Any,
     dim: int,
-    dtype: Any = None,
+    dtype: object = None,
     inplace: bool = False,
 ) -> Any:
     """The halves pair up by position, and the result has the labels of the first."""
-    *incoming, packed = given
+    *grad_output, packed = given
     if not hasattr(packed, "ndim") or np.isnan(packed.shape).any():  # it cannot be cut as it is
         packed = np.asarray(packed)
     axis = packed_axis(definition.name, packed, dim)
     first, second = labels.split(packed, axis)
-    arrays = *incoming, first, second
+    arrays = *grad_output, first, second
     result = serve(
         frontend, action, definition, arrays, parameters, out=out, dtype=dtype, where=where
     )
-    return result if action == "forward" else labels.join(result, first, packed, axis)
+    return result if action is Action.FORWARD else labels.join(result, first, packed, axis)
 
 
-def _overrides(value: Any) -> bool:
+def _overrides(value: object) -> bool:
     own = getattr(type(value), "__array_ufunc__", None)
     return own is not None and own is not np.ndarray.__array_ufunc__
 
 
-def _is_subclass(value: Any) -> bool:
+def _is_subclass(value: object) -> bool:
     return isinstance(value, np.ndarray) and type(value) is not np.ndarray

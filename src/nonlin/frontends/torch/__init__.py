@@ -11,63 +11,53 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from nonlin.frontends.fastpath import vectorcall
-from nonlin.frontends.fastpath.dispatcher import CONSTANTS, Depth, Entry, make_entry
-from nonlin.frontends.torch import autograd, devices, kernels, memory
-from nonlin.frontends.torch.rules import TorchRules, can_overwrite
+from nonlin.frontends import Action
+from nonlin.frontends.fastpath.dispatcher import CONSTANTS, Depth, Dispatcher, Plan, make_dispatcher
+from nonlin.frontends.fastpath.vectorcall import enable_fast_path
+from nonlin.frontends.torch import autograd, kernels, memory, routing
+from nonlin.frontends.torch.rules import TorchRules
 from nonlin.ir.definition import Definition
 from nonlin.utils.caching import cached_property
 
 
 class TorchFrontend(TorchRules):
-    """The rules, behind the three ways in: the short path, Dynamo and torch.fx."""
+    """The front end of PyTorch: its rules, as the fast path, Dynamo and torch.fx reach them."""
 
     @cached_property
-    def _entries(self) -> dict[type, Entry]:
-        reader = memory.native().reader
+    def _dispatchers(self) -> dict[type, Dispatcher[Tensor]]:
         CONSTANTS.add(torch.dtype)
-        entry = make_entry(
-            reader,
-            self._learn,
+        dispatcher = make_dispatcher(
+            memory.native().reader,
+            self._build_plan,
             depth=Depth.GRADIENT,
             claim=_claim,
-            keeps=devices.are_probed,
+            may_cache=routing.may_cache,
             is_public=True,
         )
-        return {Tensor: entry, torch.nn.Parameter: entry}
+        return {Tensor: dispatcher, torch.nn.Parameter: dispatcher}
 
-    def _learn(self, definition: Definition, out: Any, inplace: bool, *values: Any) -> Any:
-        tensors = [each for each in values if isinstance(each, Tensor)]
-        task, target = self.direct_task(definition, values), values[0] if inplace else out
-        if task is None or not kernels.has_kernels(tensors):
+    def _build_plan(self, definition: Definition, *arguments: Any) -> Plan[Tensor] | None:
+        if (call := self.check_fast_call(definition, *arguments)) is None:
             return None
-        kind = kernels.TO_TORCH[task.output_dtypes[0]], tensors[0].device
-        if target is not None and (getattr(target, "dtype", None), target.device) != kind:
-            return None
-        if not kernels.needs_gradient(tensors if out is None else [*tensors, out]):
-            serve: Any = kernels.plan(task, tensors)
-        elif target is None:
-            recipe = autograd.recipe_for(task, tensors)
-            serve = partial(autograd.record if recipe.is_masked else autograd.apply, recipe)
-        else:
-            return partial(_overwrite, autograd.recipe_for(task, tensors)) if inplace else None
-        may_cast = target is None and kind[1].type in definition.autocast
-        return partial(_unless_autocast, kind[1].type, task) if may_cast else serve
+        if call.out is not None:
+            return autograd.choose_plan_into(call.task, call.arrays, call.out)
+        plan, device = autograd.choose_plan(call.task, call.arrays), call.arrays[0].device.type
+        return partial(_unless_autocast, device, plan) if device in definition.autocast else plan
 
-    def serve(self, action: str, definition: Definition, *call: Any, **options: Any) -> Any:
+    def serve(self, action: Action, definition: Definition, *call: Any, **options: Any) -> object:
         if is_dynamo_compiling():
             # Imported only now, because loading Dynamo takes seconds.
             from nonlin.frontends.torch import dynamo
 
             return dynamo.serve(action, definition, *call, **options)
-        vectorcall.open_short_path(definition, self._entries)
+        enable_fast_path(definition, self._dispatchers)
         return super().serve(action, definition, *call, **options)
 
-    def recorder(self, values: Sequence[Any]) -> Callable[..., Any] | None:
+    def recorder(self, values: Sequence[object]) -> Callable[..., object] | None:
         if not is_dynamo_compiling() and "torch.fx" in sys.modules:
-            for each in values:
-                if isinstance(each, torch.fx.Proxy):
-                    return partial(each.tracer.create_proxy, "call_function")
+            for value in values:
+                if isinstance(value, torch.fx.Proxy):
+                    return partial(value.tracer.create_proxy, "call_function")
         return None
 
 
@@ -78,12 +68,11 @@ def _claim(out: Tensor) -> bool:
     return True
 
 
-def _overwrite(recipe: Any, target: Tensor, *tensors: Tensor) -> Tensor | None:
-    return autograd.record(recipe, target, *tensors) if can_overwrite(target, tensors) else None
-
-
-def _unless_autocast(device: str, task: Any, out: None, *tensors: Tensor) -> Tensor | None:
-    return None if torch.is_autocast_enabled(device) else autograd.evaluate(task, tensors)[0]
+def _unless_autocast(
+    device: str, plan: Plan[Tensor], out: None, *tensors: Tensor
+) -> Sequence[Tensor] | None:
+    """The cache key does not say whether autocast is on."""
+    return None if torch.is_autocast_enabled(device) else kernels.launch(plan, tensors)
 
 
 FRONTEND = TorchFrontend()

@@ -1,195 +1,240 @@
-"""Any task on any tensors, differentiable to any order and under every transform."""
+"""Any task on any tensors, differentiable to any order and under every transform.
+
+`choose_plan` puts an autograd node, if one is needed, above the route that `routing.py` chose. The
+fast path caches that plan.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from nonlin.backends import layout
 from nonlin.frontends.base import halves
+from nonlin.frontends.fastpath.dispatcher import Plan
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import kernels, masks, memory, operator
+from nonlin.frontends.torch import fallback, kernels, masks, memory, operator
 from nonlin.frontends.torch import torch_private as private
-from nonlin.frontends.torch.autograd_plan import Recipe, spread, wanted_by
-from nonlin.frontends.torch.fallback import replay_for_export
-from nonlin.frontends.torch.kernels import FROM_TORCH, entry, needs_gradient
+from nonlin.frontends.torch.autograd_plan import AutogradPlan, autograd_plan, indices_of
+from nonlin.frontends.torch.routing import (
+    Route,
+    choose_route,
+    compute,
+    fast_path,
+    has_tangent,
+    needs_gradient,
+)
+
+Context: TypeAlias = Any  # PyTorch's `ctx`, which takes any attribute
+Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 
 def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    outputs: Sequence[Tensor] | None = entry()(task, None, False, *tensors)
-    if outputs is not None:
+    if outputs := fast_path()(task, None, False, *tensors):
         return outputs
-    if (
-        len(task.output_dtypes) == 1
-        and not task.like
-        and needs_gradient(tensors)
-        and can_train(tensors)
-    ):
-        return [train(task, tensors)]
-    if _wants_standard_operators(tensors):
-        return replay_for_export(task, tensors)
-    # A compiler's tensors may carry tangents although no transform is to be seen.
-    is_traced = any(type(each) in private.TRACED for each in tensors)
-    if needs_gradient(tensors) or is_traced or private.in_functorch() or _has_tangent(tensors):
-        outputs = TransformedActivation.apply(task, *tensors)
-    return outputs or operator.values(task, tensors)
+    return kernels.launch(choose_plan(task, tensors), tensors)[: len(task.output_dtypes)]
 
 
-def can_train(tensors: Sequence[Tensor]) -> bool:
-    """Whether `train` serves them. No mode has a say: a checkpoint must save the same twice."""
-    if private.is_jit_tracing() or (private.in_functorch() and not private.outside_functorch):
-        return False
-    return kernels.has_kernels(tensors) and not _has_tangent(tensors)
+def choose_plan(task: Task, tensors: Sequence[Tensor]) -> Plan[Tensor]:
+    route = choose_route(tensors, task.formula)
+    if route is Route.EXPORT:
+        return lambda _, *tensors: fallback.evaluate_for_export(task, tensors)
+    if training := training_plan(task, tensors, route):
+        return training
+    if needs_gradient(tensors) or private.in_functorch() or _may_have_tangent(tensors):
+        return partial(TransformedActivation.apply, task)
+    if route is Route.KERNEL:
+        return kernels.plan_for(task, tensors)
+    return lambda _, *tensors: compute(task, tensors)
 
 
-def train(task: Task, tensors: Sequence[Tensor], axis: int | None = None) -> Tensor:
-    """With an axis, the one tensor holds the task's two inputs."""
-    with private.outside_functorch() if private.in_functorch() else nullcontext():
-        return record(recipe_for(task, tensors, axis), None, *tensors)
+def training_plan(
+    task: Task, tensors: Sequence[Tensor], route: Route, axis: int | None = None
+) -> Callable[..., Sequence[Tensor]] | None:
+    """The plan of an ordinary training step. With an axis, the one tensor holds two inputs.
 
-
-def recipe_for(task: Task, tensors: Sequence[Tensor], axis: int | None = None) -> Recipe:
-    inputs = tensors if axis is None else [*tensors] * 2
-    dtypes = tuple([FROM_TORCH[each.dtype] for each in inputs])
-    return Recipe.of(task, dtypes, tuple([each.requires_grad for each in inputs]), axis)
-
-
-def record(recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Tensor:
-    """A target is the first tensor, which is neither a leaf nor a view, and is overwritten."""
-    if recipe.is_masked:
-        return _apply_masked(recipe, target, *tensors)[0]
-    if target is not None:
-        before = target.clone()
-        tensors = tuple([before if each is target else each for each in tensors])
-    return apply(recipe, target, *tensors)
-
-
-class TrainedActivation(torch.autograd.Function):
-    """The ordinary training step, on plain tensors. It keeps the inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Tensor:
-        task, inputs = (
-            recipe.forward,
-            tensors if recipe.axis is None else halves(tensors[0], recipe.axis),
-        )
-        if target is None:
-            (result,) = entry()(task, None, False, *inputs) or operator.values(task, inputs)
-        else:
-            ctx.mark_dirty(target)
-            (result,) = kernels.run(task, inputs, [target])
-        ctx.recipe = recipe
-        ctx.save_for_backward(*tensors)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> Any:
-        recipe = ctx.recipe
-        if recipe.axis is not None:
-            (packed,) = ctx.saved_tensors
-            given = [*halves(packed, recipe.axis), incoming]
-            return None, None, packed_gradient(recipe.backward, given, packed, recipe.axis)
-        task, tensors = recipe.backward, (*ctx.saved_tensors, incoming)
-        gradients = entry()(task, None, False, *tensors) or evaluate(task, tensors)
-        return None, None, *(gradients if recipe.needs_all else spread(gradients, recipe.needs))
-
-
-class MaskedActivation(torch.autograd.Function):
-    """The training step that keeps one bit for each element.
-
-    Its second output, `link`, is empty. A gradient is tied to it, and so to the inputs, so that a
-    second derivative is 0 and not an error although no input was kept.
+    No dispatch mode has a say in it, since a checkpoint must save the same in both of its passes.
     """
-
-    @staticmethod
-    def forward(ctx: Any, recipe: Recipe, target: Tensor | None, *tensors: Tensor) -> Any:
-        task = recipe.forward
-        if target is None:
-            result, mask = entry()(task, None, False, *tensors) or masks.watched(task, tensors)
-        else:
-            ctx.mark_dirty(target)
-            result, mask = kernels.run(
-                task, tensors, [target, memory.empty_like(target, torch.uint8)]
-            )
-        link, shape = result.new_empty(0), result.shape
-        wanted = [tensors[index].shape for index in recipe.wanted] if len(tensors) > 1 else ()
-        sums = wanted if wanted.count(shape) < len(wanted) else ()
-        ctx.kept = recipe, shape, result.stride(), sums
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(mask, link)
-        return result, link
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor | None, through_link: Tensor | None) -> Any:
-        recipe, shape, strides, sums = ctx.kept
-        if incoming is None:
-            zeros = None if through_link is None else through_link.new_zeros(shape)
-            return None, None, *spread([zeros] * len(recipe.wanted), recipe.needs)
-        task, (mask, link) = recipe.backward, ctx.saved_tensors
-        gradients = masks.run_backward(task, mask, incoming, shape, strides, sums)
-        if gradients is None:
-            flags = masks.unpack(mask, shape, strides).to(incoming.dtype)
-            if sums:  # autograd then sums and casts the terms
-                task = task.terms([each != shape for each in sums])
-            # Subtracting +0 changes no bit, not even the sign of a zero.
-            gradients = [each - link.sum() for each in evaluate(task, [flags, incoming])]
-        return None, None, *(gradients if recipe.needs_all else spread(gradients, recipe.needs))
+    is_forward = len(task.output_dtypes) == 1 and not task.like
+    if not (is_forward and route in (Route.KERNEL, Route.OPERATOR) and needs_gradient(tensors)):
+        return None
+    if _may_have_tangent(tensors) or (private.in_functorch() and not private.outside_functorch):
+        return None
+    inputs = tensors if axis is None else [*tensors] * 2
+    needs = [tensor.requires_grad for tensor in inputs]
+    plan = autograd_plan(task, inputs, needs, axis=axis, may_mask=axis is None)
+    apply = partial(_apply_masked if plan.masked else _apply_plain, plan)
+    return private.outside_functorch()(apply) if private.in_functorch() else apply
 
 
-apply: Callable[..., Tensor] = private.bare_apply(TrainedActivation)
-_apply_masked: Callable[..., tuple[Tensor, Tensor]] = private.bare_apply(MaskedActivation)
+def evaluate_into(task: Task, tensors: Sequence[Tensor], out: Tensor) -> None:
+    """Write the one output. If a gradient is needed, `out` is the first of the tensors."""
+    plan = choose_plan_into(task, tensors, out)
+    if plan and not callable(plan):
+        kernels.launch(plan, tensors, [out])
+        torch.autograd.graph.increment_version(out)
+    elif not (plan and plan(out, *tensors)):
+        # Backward may need what is about to be overwritten. A compiler drops a needless copy.
+        if not plan:
+            tensors = [tensor.clone() for tensor in tensors]
+        elif not task.formula.masked(indices_of([tensor.requires_grad for tensor in tensors])):
+            tensors = [t.clone() if memory.same_storage(t, out) else t for t in tensors]
+        out.copy_(evaluate(task, tensors)[0])  # which applies autograd's rules for views
+
+
+def choose_plan_into(task: Task, tensors: Sequence[Tensor], out: Tensor) -> Plan[Tensor] | None:
+    """None if the result must be computed apart, and copied."""
+    if choose_route([*tensors, out]) is not Route.KERNEL:
+        return None
+    if not needs_gradient(tensors):
+        return kernels.plan_for(task, tensors)
+    needs = [tensor.requires_grad for tensor in tensors]
+    return partial(_overwrite, autograd_plan(task, tensors, needs, may_mask=True))
+
+
+def _overwrite(plan: AutogradPlan, out: Tensor, *tensors: Tensor) -> Sequence[Tensor] | None:
+    """None unless an autograd.Function may overwrite `out` with no more checks."""
+    is_view = private.base_of(out) is not out
+    if is_view or (out.is_leaf and out.requires_grad) or out.is_inference():
+        return None
+    if not out.is_contiguous() and out.stride() != layout.dense_strides(out.shape, out.stride()):
+        return None
+    for other in (tensor for tensor in tensors if tensor is not out):
+        if memory.same_storage(other, out) or not layout.broadcasts_to(other.shape, out.shape):
+            return None
+    if plan.masked:
+        return _apply_masked(plan, out, *tensors)
+    before = out.clone()
+    return _apply_plain(plan, out, *[before if t is out else t for t in tensors])
 
 
 def packed_gradient(task: Task, tensors: Sequence[Tensor], packed: Tensor, axis: int) -> Tensor:
-    if needs_gradient(tensors) or not kernels.may_run(tensors):
+    if needs_gradient(tensors) or choose_route(tensors) is not Route.KERNEL:
         return torch.cat(list(evaluate(task, tensors)), axis)
     gradient = memory.empty_like(packed)
     kernels.run(task, tensors, halves(gradient, axis))
     return gradient
 
 
-class TransformedActivation(torch.autograd.Function):
-    """For torch.func, forward mode, compilers and higher derivatives. It keeps the inputs."""
+def _may_have_tangent(tensors: Sequence[Tensor]) -> bool:
+    """A compiler's tensors may carry tangents although no transform is to be seen."""
+    return any(type(tensor) in private.TRACED for tensor in tensors) or has_tangent(tensors)
+
+
+class PlainActivation(torch.autograd.Function):
+    """The autograd node that saves its inputs. Every node but the mask's shares its backward."""
 
     @staticmethod
-    def forward(task: Task, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(operator.values(task, tensors))
+    def forward(
+        ctx: Context, plan: AutogradPlan, out: Tensor | None, *tensors: Tensor
+    ) -> Sequence[Tensor]:
+        ctx.plan = plan
+        ctx.save_for_backward(*tensors)
+        if out is None:
+            return compute(
+                plan.task, tensors if plan.axis is None else halves(tensors[0], plan.axis)
+            )
+        ctx.mark_dirty(out)
+        return kernels.run(plan.task, tensors, [out])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.task = inputs[0]
+    def backward(ctx: Context, *grad_outputs: Tensor) -> Gradients:
+        plan, inputs = ctx.plan, ctx.saved_tensors
+        if plan.axis is not None:
+            given = [*halves(inputs[0], plan.axis), *grad_outputs]
+            return None, None, packed_gradient(plan.backward, given, inputs[0], plan.axis)
+        if grad_outputs[0] is None or len(grad_outputs) > 1:  # some outputs may be unused
+            used = indices_of([gradient is not None for gradient in grad_outputs])
+            if not used:
+                return (None,) * (2 + len(inputs))
+            task = plan.task.derive(plan.task.formula.only(used), ())
+            plan = autograd_plan(task, inputs, plan.needs)
+            grad_outputs = tuple([grad_outputs[index] for index in used])
+        gradients = evaluate(plan.backward, inputs + grad_outputs)
+        return None, None, *(gradients if plan.needs_all else plan.spread(gradients))
+
+
+class MaskedActivation(torch.autograd.Function):
+    """The autograd node that saves one bit for each element.
+
+    Its second output, `link`, is empty. A gradient is tied to it, and so to the inputs, so that a
+    second derivative is 0 and not an error although no input was saved.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Context, plan: AutogradPlan, out: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        task = plan.forward
+        if out is None:
+            result, mask = fast_path()(task, None, False, *tensors) or masks.pack(task, tensors)
+        else:
+            ctx.mark_dirty(out)
+            result, mask = kernels.run(task, tensors, [out, memory.empty_like(out, torch.uint8)])
+        link, shape = result.new_empty(0), result.shape
+        wanted = [tensors[index].shape for index in plan.wanted] if len(tensors) > 1 else ()
+        sums = wanted if wanted.count(shape) < len(wanted) else ()
+        ctx.state = plan, shape, result.stride(), sums
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
+        ctx.save_for_backward(mask, link)
+        return result, link
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        kept = wanted_by([each is not None for each in incoming])
-        if not kept:
-            return (None,) * (1 + len(needs))
-        task = ctx.task.derive(ctx.task.formula.only(kept), ())
-        task = task.gradient(wanted_by(needs), [FROM_TORCH[each.dtype] for each in tensors])
-        given = [each for each in incoming if each is not None]
-        return None, *spread(evaluate(task, [*tensors, *given]), needs)
+    def backward(ctx: Context, grad_output: Tensor | None, grad_link: Tensor | None) -> Gradients:
+        plan, shape, strides, sums = ctx.state
+        if grad_output is None:
+            zeros = None if grad_link is None else grad_link.new_zeros(shape)
+            return None, None, *plan.spread([zeros] * len(plan.wanted))
+        task, (mask, link) = plan.backward, ctx.saved_tensors
+        gradients = masks.run_backward(task, mask, grad_output, shape, strides, sums)
+        if gradients is None:
+            flags = masks.unpack(mask, shape, strides).to(grad_output.dtype)
+            if sums:  # autograd then sums and casts the terms
+                task = task.terms([own != shape for own in sums])
+            # Subtracting +0 changes no bit, not even the sign of a zero.
+            gradients = [term - link.sum() for term in evaluate(task, [flags, grad_output])]
+        return None, None, *(gradients if plan.needs_all else plan.spread(gradients))
+
+
+_apply_plain = private.bare_apply(PlainActivation)
+_apply_masked = private.bare_apply(MaskedActivation)
+
+
+class TransformedActivation(PlainActivation):
+    """The same node, in the slower form that torch.func, forward mode and compilers need."""
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        wanted = wanted_by([each is not None for each in tangents])
-        task = ctx.task.derive(ctx.task.formula.jvp(wanted), ctx.task.output_dtypes, ctx.task.like)
-        given = [each for each in tangents if each is not None]
+    def forward(task: Task, out: None, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(compute(task, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: object) -> None:
+        task, _, *tensors = inputs
+        ctx.plan = autograd_plan(task, tensors, ctx.needs_input_grad[2:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def jvp(ctx: Context, _: None, __: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        task, wanted = ctx.plan.task, indices_of([tangent is not None for tangent in tangents])
+        task = task.derive(task.formula.jvp(wanted), task.output_dtypes, task.like)
+        given = [tangent for tangent in tangents if tangent is not None]
         # Forward mode is off in here, which would turn an outer jvp into silent zeros.
         with private.forward_mode(True):
-            primals = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
+            primals = [forward_ad.unpack_dual(saved, level=0).primal for saved in ctx.saved_tensors]
             return tuple(evaluate(task, [*primals, *given]))
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int | None, ...], task: Task, *tensors: Tensor) -> Any:
-        pairs: list[tuple[Tensor, Any]] = list(zip(tensors, dims[1:], strict=True))
+    def vmap(
+        info: Any, dims: tuple[Any, ...], task: Task, out: None, *tensors: Tensor
+    ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        pairs = list(zip(tensors, dims[2:], strict=True))
         rank = max(each.dim() - (dim is not None) for each, dim in pairs)
 
         def batch_first(tensor: Tensor, dim: int) -> Tensor:
@@ -211,17 +256,18 @@ class TransformedActivation(torch.autograd.Function):
         return tuple(outputs), (0,) * len(outputs)
 
 
-def _has_tangent(tensors: Sequence[Tensor]) -> bool:
-    return private.in_forward_mode() and any(
-        forward_ad.unpack_dual(each).tangent is not None for each in tensors
-    )
+def _setup_operator(ctx: Context, inputs: tuple[Any, ...], output: object) -> None:
+    tensors, *description = inputs
+    needs = [tensor.requires_grad for tensor in tensors]
+    ctx.plan = autograd_plan(operator.parse_task(*description), tensors, needs)
+    ctx.save_for_backward(*tensors)
 
 
-def _wants_standard_operators(tensors: Sequence[Tensor]) -> bool:
-    """Whether the recording must run without nonlin, or cannot hold an autograd.Function."""
-    if private.is_jit_tracing() or torch.compiler.is_exporting():
-        return True
-    if not private.CAN_TRANSFORM:
-        return not kernels.has_kernels(tensors) or private.in_functorch() or _has_tangent(tensors)
-    # The batches of `is_grads_batched` lose the graph of any autograd.Function.
-    return private.is_functionalizing() or any(map(private.is_legacy_batch, tensors))
+def _operator_backward(ctx: Context, grad_outputs: list[Tensor]) -> tuple[object, ...]:
+    _, _, *gradients = PlainActivation.backward(ctx, *grad_outputs)
+    return gradients, None, None if ctx.plan.task.scalars else [], None
+
+
+torch.library.register_autograd(
+    "nonlin::evaluate", _operator_backward, setup_context=_setup_operator, lib=operator.LIBRARY
+)

@@ -1,44 +1,66 @@
-"""What a training step runs and keeps, for a library whose backward pass is eager."""
+"""What a differentiable call saves, and the tasks of its forward and backward passes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
 
 from nonlin.dtypes import MASK, DType
 from nonlin.frontends.task import Task
-from nonlin.utils.caching import remember
+from nonlin.frontends.torch.memory import FROM_TORCH
+from nonlin.utils.caching import cached_on_owner, cached_property
 
 
-class Recipe:
-    """`needs` says which inputs want a gradient. With an axis, they are the halves of one array."""
+class AutogradPlan:
+    """The two passes of a task whose inputs have these dtypes, and these `needs` of a gradient.
+
+    With an axis, the two inputs are the halves of one tensor.
+    """
 
     def __init__(
-        self, task: Task, dtypes: tuple[DType, ...], needs: tuple[bool, ...], axis: int | None
+        self,
+        task: Task,
+        dtypes: tuple[DType, ...],
+        needs: tuple[bool, ...],
+        axis: int | None,
+        may_mask: bool,
     ) -> None:
-        self.needs, self.axis = needs, axis
-        self.needs_all, self.wanted = all(needs), wanted_by(needs)
-        pair = task.formula.masked(self.wanted) if axis is None else None
-        self.is_masked = pair is not None
-        self.forward = task.derive(pair.forward, (*task.output_dtypes, MASK)) if pair else task
-        # From the inputs or the mask, and then the incoming gradient.
-        self.backward = backward = task.gradient(self.wanted, dtypes)
-        if pair or axis is not None:
-            self.backward = task.derive(
-                pair.backward if pair else backward.formula, backward.output_dtypes
-            )
+        self.task, self.dtypes, self.needs, self.axis = task, dtypes, needs, axis
+        self.needs_all, self.wanted = all(needs), indices_of(needs)
+        self.masked = task.formula.masked(self.wanted) if may_mask else None
+        self.forward = task
+        if self.masked:
+            self.forward = task.derive(self.masked.forward, (*task.output_dtypes, MASK))
 
-    @classmethod
-    def of(cls, task: Task, *kinds: Any) -> Recipe:
-        found: Recipe = task.plans.get(kinds) or remember(task.plans, kinds, cls(task, *kinds))
-        return found
+    @cached_property
+    def backward(self) -> Task:
+        """Its inputs are what was saved, and then the grad_outputs."""
+        task = self.task.gradient(self.wanted, self.dtypes)
+        if self.masked:
+            return task.derive(self.masked.backward, task.output_dtypes)
+        return task if self.axis is None else task.derive(task.formula, task.output_dtypes)
+
+    def spread(self, gradients: Iterable[Tensor | None]) -> list[Tensor | None]:
+        """One entry for each input, from one gradient for each input that needs it."""
+        remaining = iter(gradients)
+        return [next(remaining) if need else None for need in self.needs]
 
 
-def wanted_by(needs: Sequence[bool]) -> tuple[int, ...]:
-    return tuple([index for index, need in enumerate(needs) if need])
+_cached_plan = cached_on_owner(AutogradPlan)
 
 
-def spread(gradients: Sequence[Any], needs: Sequence[bool]) -> Sequence[Any]:
-    """One entry for each input, from one gradient for each input that needs it."""
-    remaining = iter(gradients)
-    return [next(remaining) if need else None for need in needs]
+def autograd_plan(
+    task: Task,
+    tensors: Sequence[Tensor],
+    needs: Sequence[bool],
+    *,
+    axis: int | None = None,
+    may_mask: bool = False,
+) -> AutogradPlan:
+    dtypes = tuple([FROM_TORCH[tensor.dtype] for tensor in tensors])
+    return _cached_plan(task, dtypes, tuple(needs), axis, may_mask)
+
+
+def indices_of(flags: Sequence[bool]) -> tuple[int, ...]:
+    return tuple([index for index, flag in enumerate(flags) if flag])

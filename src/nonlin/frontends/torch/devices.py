@@ -25,30 +25,30 @@ if hasattr(os, "register_at_fork"):  # OpenMP hangs in the child of a process th
     os.register_at_fork(after_in_child=lambda: globals().update(parallel_for=0))
 
 CPU = Cpu(lambda: parallel_for or torch.get_num_threads())
-# For each device that has been met: its back end, or why graphs are replayed there.
-verdicts: dict[torch.device, Backend | str] = {torch.device("cpu"): CPU}
+# For each device that has been met: its back end, or why it gets the fallback.
+decisions: dict[torch.device, Backend | str] = {torch.device("cpu"): CPU}
 _unprobed: set[torch.device] = set()
 
 
 def are_probed() -> bool:
-    """Whether what is planned now may be kept."""
-    return _unprobed <= verdicts.keys()
+    """Whether every GPU that has been used has had its probe."""
+    return _unprobed <= decisions.keys()
 
 
 def backend_for(device: torch.device) -> Backend | None:
-    found = verdict(device)
+    found = backend_or_reason(device)
     return None if isinstance(found, str) else found
 
 
-def verdict(device: torch.device) -> Backend | str:
-    if device in verdicts:
-        return verdicts[device]
+def backend_or_reason(device: torch.device) -> Backend | str:
+    if device in decisions:
+        return decisions[device]
     try:
         found = _candidate(device)
     except MissingExtraError as error:
         found = str(error)
-        if verdicts.setdefault(device, found) is found:
-            message = f"nonlin replays activations on {device} as slower PyTorch operations"
+        if decisions.setdefault(device, found) is found:
+            message = f"on {device}, nonlin falls back to slower PyTorch operations"
             warnings.warn(f"{message}. For its kernels, {error}", RuntimeWarning, stacklevel=2)
     if not isinstance(found, str):
         if _is_capturing(device):  # the probe waits for its results, which a capture forbids
@@ -57,9 +57,9 @@ def verdict(device: torch.device) -> Backend | str:
         run = probe.on_backend(found, memory.native().reader, partial(_upload, device), _download)
         fault = on_own_thread(partial(probe.find_fault, run))
         found = f"the kernels failed their check: {fault}" if fault else found
-        if fault and verdicts.setdefault(device, found) is found:
+        if fault and decisions.setdefault(device, found) is found:
             probe.warn_of(fault, str(device), "PyTorch")
-    return verdicts.setdefault(device, found)
+    return decisions.setdefault(device, found)
 
 
 def _candidate(device: torch.device) -> Backend | str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nonlin.frontends.base import shape_of
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch.kernels import TO_TORCH
+from nonlin.frontends.torch.memory import TO_TORCH
 from nonlin.ir.interpret import FUNCTIONS, Library, from_fewer_functions
 
 
@@ -21,13 +21,13 @@ def library_for(like: Tensor) -> Library:
         "round": lambda array, dtype: _cast(_cast(array, TO_TORCH[dtype]), like.dtype),
         "select": torch.where,
     }
-    # The exporters' own stand-ins lose the tails.
+    # The exporters' own decompositions lose the tails.
     return (
         {**library, **from_fewer_functions(library)} if torch.onnx.is_in_onnx_export() else library
     )
 
 
-def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
+def evaluate(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     if any(map(_was_freed, tensors)):
         raise RuntimeError(f"{task.formula.name}: a tensor's storage was freed: it has no memory")
     compute = TO_TORCH[task.dtype.compute]
@@ -35,7 +35,8 @@ def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     library = library_for(arrays[0])
     outputs: list[Tensor] = []
     shape = shape_of(task.formula.name, tensors)
-    for index, result in enumerate(task.replay(library, arrays)):
+    results = task.formula.evaluate_with(library, arrays, task.constants(), task.dtype)
+    for index, result in enumerate(results):
         own = tensors[task.like[index]].shape if task.like else shape
         if own != shape:
             result = result.expand(shape).sum_to_size(own)
@@ -48,17 +49,17 @@ def replay(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
-def replay_for_export(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A replay that PyTorch itself will differentiate, if the recording is ever trained."""
+def evaluate_for_export(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same, for PyTorch itself to differentiate if the recording is ever trained."""
     if not task.formula.overrides_derivative:
-        return replay(task, tensors)
+        return evaluate(task, tensors)
     # Add a zero whose gradient is the derivative that the user gave.
     still = [each.detach() for each in tensors]
     zeros = [(each - fixed).nan_to_num() for each, fixed in zip(tensors, still, strict=True)]
     tangent = task.derive(
         task.formula.jvp(tuple(range(len(tensors)))), task.output_dtypes, task.like
     )
-    pairs = zip(replay(task, still), replay(tangent, [*still, *zeros]), strict=True)
+    pairs = zip(evaluate(task, still), evaluate(tangent, [*still, *zeros]), strict=True)
     return [value + zero.nan_to_num() for value, zero in pairs]
 
 

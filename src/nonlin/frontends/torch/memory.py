@@ -1,34 +1,42 @@
-"""Whether a tensor's memory may be used: the one test, in native code."""
+"""Tensors as raw memory: how the native dispatcher reads them, and how outputs are allocated."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from llvmlite import ir
 from torch import Tensor
 
 from nonlin.backends.cpu import pages
+from nonlin.backends.layout import Ints
 from nonlin.backends.loops import ViewField, elements_of, has_no_gaps
-from nonlin.dtypes import FLOATS
+from nonlin.dtypes import FLOATS, MASK, DType
+from nonlin.frontends.base import shape_of
 from nonlin.frontends.fastpath import dlpack
 from nonlin.frontends.fastpath.dispatcher import Depth, Reader
+from nonlin.frontends.task import Task
 from nonlin.frontends.torch import torch_private as private
 from nonlin.native.builder import Function, Word
 from nonlin.native.cpython import Python, builtin, define_question, forever
 from nonlin.native.jit import Code, for_the_process
+
+TO_TORCH: dict[DType, torch.dtype] = {MASK: torch.uint8}
+TO_TORCH |= {dtype: getattr(torch, name) for name, dtype in FLOATS.items()}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 
 # DLPack takes a millisecond to refuse a quantized tensor. Until one is met, no call pays to ask.
 has_met_quantized = ctypes.c_int64()
 
 
 class NativeTorch(NamedTuple):
+    """The dispatcher's native tests, which Python calls too so that the two cannot disagree."""
+
     reader: Reader
-    # Whether a tensor's values are just what its memory holds. Who is watching does not matter.
-    is_plain: Callable[[Any], bool]
-    is_unwatched: Callable[[], bool]
+    is_plain: Callable[[object], bool]  # whether a tensor's values are just what its memory holds
+    is_unobserved: Callable[[], bool]  # whether no dispatch mode, tracer or forward mode is on
 
 
 @for_the_process
@@ -37,8 +45,7 @@ def native() -> NativeTorch:
     read = _define_read(module)
     _define_empty_like(module)
 
-    # A tracer that met a raw pointer would record an allocation and nothing else.
-    f = is_unwatched = Function(module, "is_unwatched", 0)
+    f = is_unobserved = Function(module, "is_unobserved", 0)
     py = Python(f)
     for question in (private.dispatch_modes, private.is_jit_tracing):
         f.leave_if(py.is_true(py.call(forever(question))))
@@ -50,8 +57,8 @@ def native() -> NativeTorch:
         return f.call(read, args[0], f.stack(dlpack.VIEW_WORDS), Depth.MEMORY)
 
     define_question(module, "plain", is_plain)
-    define_question(module, "unwatched", lambda f, args: f.call(is_unwatched))
-    code = Code(str(module), "read", "empty_like", "is_unwatched", "plain", "unwatched")
+    define_question(module, "unobserved", lambda f, args: f.call(is_unobserved))
+    code = Code(str(module), "read", "empty_like", "is_unobserved", "plain", "unobserved")
     forever((code, has_met_quantized))
     reader = Reader(code.addresses[0], dlpack.VIEW_WORDS, *code.addresses[1:3])
     return NativeTorch(reader, *(builtin(each, None) for each in code.addresses[3:]))
@@ -99,7 +106,7 @@ def _define_empty_like(module: ir.Module) -> None:
             code = f.choose(dlpack.has_dtype(view, dtype), own, code)
         words[1], words[2] = (elements_of(f, view) + 7) >> 3, 1
         like = view[ViewField.RANK], view[ViewField.SHAPE], view[ViewField.STRIDES], code
-        mask: tuple[Any, ...] = 1, words.slot(1), words.slot(2), byte
+        mask: tuple[Word | int, ...] = 1, words.slot(1), words.slot(2), byte
         kind = [f.choose(is_mask, *pair) for pair in zip(mask, like, strict=True)]
         with f.when(is_simple), f.when(f.call_int(empty, *kind, cpu, -1, words).equals(0)):
             made = f.call(private.WRAP_HANDLE, words[0])
@@ -125,12 +132,26 @@ def empty_like(model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return made
 
 
+def empty_outputs(task: Task, tensors: Sequence[Tensor], shape: Ints | None = None) -> list[Tensor]:
+    """In the memory order of the first tensor that has the full shape, unless they are sums."""
+    shape = shape or shape_of(task.formula.name, tensors)
+    full = [tensor for tensor in tensors if tensor.shape == shape]
+    model = full[0] if full else tensors[0].new_empty(()).expand(shape)
+    models = [model if tensors[i].shape == shape else tensors[i] for i in task.like]
+    pairs = zip(models or [model] * len(task.output_dtypes), task.output_dtypes, strict=True)
+    return [empty_like(like, TO_TORCH[dtype]) for like, dtype in pairs]
+
+
+def same_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
 def prefer_huge_pages(fresh: Tensor) -> None:
     if type(fresh) is Tensor and fresh.is_cpu and fresh.nbytes >= pages.WORTHWHILE:
         pages.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
 
 
-def _describe(t: Tensor) -> tuple[Any, ...]:
+def _describe(t: Tensor) -> dlpack.Description:
     if t.is_quantized or t.is_meta or t.layout is not torch.strided:
         raise TypeError("it has no plain memory")
     return t.data_ptr(), t.device, t.dtype, t.itemsize, t.shape, t.stride()

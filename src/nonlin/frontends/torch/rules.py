@@ -12,22 +12,30 @@ import torch
 from torch import Tensor
 
 from nonlin.backends import layout
-from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
-from nonlin.frontends.base import Frontend, destination
+from nonlin.frontends.base import ForwardCall, Frontend, destination
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import autograd, kernels, memory, torch_private
-from nonlin.frontends.torch.kernels import FROM_TORCH, TO_TORCH, needs_gradient
+from nonlin.frontends.torch import autograd, memory
+from nonlin.frontends.torch.memory import FROM_TORCH, TO_TORCH
 from nonlin.frontends.torch.quantized import look_up, on_quantized_tensor
-from nonlin.ir.definition import Definition
+from nonlin.frontends.torch.routing import choose_route, needs_gradient
+from nonlin.ir.definition import Autocast, Definition
 
 
-class TorchRules(Frontend):
+class TorchRules(Frontend[Tensor]):
+    """What a call on tensors means, whichever way it was reached."""
+
     library = "PyTorch"
 
-    def forward(self, definition: Definition, inputs: Any, parameters: Any, **options: Any) -> Any:
+    def forward(
+        self,
+        definition: Definition,
+        inputs: Sequence[object],
+        parameters: Sequence[object],
+        **options: Any,
+    ) -> Tensor:
         x = inputs[0]
-        if getattr(x, "is_quantized", False) and len(definition.inputs) == 1:
+        if isinstance(x, Tensor) and x.is_quantized and len(definition.inputs) == 1:
             if options.get("dtype") is not None:
                 raise TypeError(f"{definition.name}: a quantized tensor's result takes no dtype")
             out = destination(definition.name, x, options.get("out"), options.get("inplace", False))
@@ -36,15 +44,30 @@ class TorchRules(Frontend):
             inputs = [_autocast(definition, x), *inputs[1:]]
         return super().forward(definition, inputs, parameters, **options)
 
+    def check_forward(self, *call: Any, **options: Any) -> ForwardCall[Tensor]:
+        checked = task, tensors, out, _ = super().check_forward(*call, **options)
+        if out is not None and needs_gradient([*tensors, out]):
+            if not options.get("inplace"):
+                raise RuntimeError(
+                    f"{task.formula.name}: out= does not support automatic differentiation, but "
+                    "an argument requires grad; drop out=, or use torch.no_grad()"
+                )
+            if out.is_leaf and out.requires_grad:
+                raise RuntimeError(
+                    f"{task.formula.name}: a leaf Variable that requires grad is being used in an "
+                    "in-place operation"
+                )
+        return checked
+
     def prepare(self, definition: Definition, *args: Any) -> tuple[Task, list[Tensor]]:
         task, tensors = super().prepare(definition, *args)
         return task, _on_one_device(definition.name, tensors)
 
-    def as_float(self, name: str, value: Any, like: Any = None) -> Tensor:
+    def as_float(self, name: str, value: object, like: Tensor | None = None) -> Tensor:
         if not isinstance(value, Tensor):
             if like is None or not isinstance(value, numbers.Real):
                 raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-            return like.new_full((), float(value), dtype=TO_TORCH[self.dtype_of(like).compute])  # type: ignore[no-any-return]
+            return like.new_full((), float(value), dtype=TO_TORCH[self.dtype_of(like).compute])
         if value.layout != torch.strided or value.is_nested:
             kind = "nested" if value.is_nested else str(value.layout)
             raise TypeError(f"{name}: a {kind} tensor is not supported; pass a dense one")
@@ -63,44 +86,42 @@ class TorchRules(Frontend):
     def is_weak(self, array: Tensor) -> bool:
         return array.dim() == 0
 
-    def cast(self, array: Tensor, dtype: DType) -> Tensor:
-        return array.to(TO_TORCH[dtype])
-
-    def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
-        return torch.cat(list(arrays), axis)
-
     def split(self, packed: Tensor, axis: int) -> Sequence[Tensor]:
         return torch.split(packed, [packed.shape[axis] // 2] * 2, axis)
 
-    def look_up(self, table: np.ndarray, codes: Tensor, out: Tensor | None) -> Tensor:
-        return look_up(table, codes, out)
+    def look_up(self, table: np.ndarray, quantized: Tensor, out: Tensor | None) -> Tensor:
+        return look_up(table, quantized, out)
 
-    def evaluate(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Tensor]:
+    def evaluate(self, task: Task, arrays: Sequence[Tensor]) -> Sequence[Tensor]:
         arrays = _on_one_device(task.formula.name, arrays)
         if not _sharded_alike(arrays):
             return autograd.evaluate(task, arrays)
-        first, shards = arrays[0], [each.to_local() for each in arrays]
+        first: Any = arrays[0]
+        shards = [type(first).to_local(array) for array in arrays]
         strides = layout.dense_strides(first.shape, first.stride())
         return [
             type(first).from_local(
                 each, first.device_mesh, first.placements, shape=first.shape, stride=strides
             )
-            for each in self.evaluate(task, shards, shards[0].shape)
+            for each in self.evaluate(task, shards)
         ]
 
-    def evaluate_summed(self, task: Task, arrays: Sequence[Any], shape: Ints) -> Sequence[Tensor]:
-        return self.evaluate(task, arrays, shape)
-
-    def evaluate_packed(self, task: Task, packed: Tensor, axis: int, others: Sequence[Any]) -> Any:
-        if not others and needs_gradient([packed]) and autograd.can_train([packed]):
-            return autograd.train(task, [packed], axis)
+    def evaluate_packed(
+        self, task: Task, packed: Tensor, axis: int, others: Sequence[Tensor]
+    ) -> Tensor:
+        if not others and needs_gradient([packed]):
+            plan = autograd.training_plan(task, [packed], choose_route([packed]), axis)
+            if plan:
+                return plan(None, packed)[0]
         return super().evaluate_packed(task, packed, axis, others)
 
-    def packed_gradient(self, task: Task, arrays: Sequence[Tensor], packed: Any, axis: int) -> Any:
+    def packed_gradient(
+        self, task: Task, arrays: Sequence[Tensor], packed: Tensor, axis: int
+    ) -> Tensor:
         arrays = _on_one_device(task.formula.name, arrays)
         return autograd.packed_gradient(task, arrays, packed, axis)
 
-    def check_out(self, name: str, out: Any, arrays: Sequence[Tensor]) -> None:
+    def check_out(self, name: str, out: Tensor, arrays: Sequence[Tensor]) -> None:
         if out.layout != torch.strided or out.device != arrays[0].device:
             raise ValueError(
                 f"{name}: the destination must be a dense tensor on {arrays[0].device}, "
@@ -112,57 +133,22 @@ class TorchRules(Frontend):
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name}: an inference tensor is read-only outside inference mode")
         # On MPS, data_ptr() is a buffer's handle plus an offset, so only views can be compared.
-        others = [t for t in arrays if is_plain(t) and (not t.is_mps or _same_storage(t, out))]
-        placed = [(each.data_ptr(), kernels.view_of(each)) for each in (out, *others)]
+        others = [
+            t for t in arrays if is_plain(t) and (not t.is_mps or memory.same_storage(t, out))
+        ]
+        placed = [
+            (t.data_ptr(), layout.View.of(t.shape, t.stride(), t.itemsize)) for t in (out, *others)
+        ]
         layout.check_destination(name, placed[0], placed[1:])
 
-    def evaluate_into(
-        self, task: Task, arrays: Sequence[Tensor], out: Tensor, *, inplace: bool
-    ) -> None:
-        name, tracked = task.formula.name, needs_gradient([*arrays, out])
-        if tracked and not inplace:
-            raise RuntimeError(
-                f"{name}: out= does not support automatic differentiation, but an argument "
-                "requires grad; drop out=, or use torch.no_grad()"
-            )
-        if tracked and out.is_leaf and out.requires_grad:
-            raise RuntimeError(
-                f"{name}: a leaf Variable that requires grad is being used in an in-place operation"
-            )
-        direct = kernels.may_run([*arrays, out])
-        if direct and not tracked:
-            kernels.run(task, arrays, [out])
-            torch.autograd.graph.increment_version(out)
-        elif direct and can_overwrite(out, arrays):
-            autograd.record(autograd.recipe_for(task, arrays), out, *arrays)
+    def evaluate_into(self, task: Task, arrays: Sequence[Tensor], out: Tensor) -> None:
+        if _sharded_alike(arrays):
+            out.copy_(self.evaluate(task, [array.clone() for array in arrays])[0])
         else:
-            # Backward may need what is about to be overwritten. A compiler drops a needless copy.
-            if not direct:
-                arrays = [each.clone() for each in arrays]
-            elif not autograd.recipe_for(task, arrays).is_masked:
-                arrays = [t.clone() if _same_storage(t, out) else t for t in arrays]
-            # copy_ applies autograd's rules for views, before it writes.
-            out.copy_(self.evaluate(task, arrays, out.shape)[0])
+            autograd.evaluate_into(task, arrays, out)
 
 
-def can_overwrite(out: Tensor, tensors: Sequence[Tensor]) -> bool:
-    """Whether an autograd.Function may do so, with no more checks."""
-    is_view = torch_private.base_of(out) is not out
-    if is_view or (out.is_leaf and out.requires_grad) or out.is_inference():
-        return False
-    if not out.is_contiguous() and out.stride() != layout.dense_strides(out.shape, out.stride()):
-        return False
-    return all(
-        t is out or (layout.broadcasts_to(t.shape, out.shape) and not _same_storage(t, out))
-        for t in tensors
-    )
-
-
-def _same_storage(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-
-
-def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Any]:
+def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     if len(tensors) == 1 or len({each.device for each in tensors}) == 1:
         return list(tensors)
     # As in PyTorch, a CPU scalar goes with tensors of any device.
@@ -178,7 +164,7 @@ def _autocast(definition: Definition, x: Tensor) -> Tensor:
     policy = definition.autocast.get(device)
     if not policy or not torch.is_autocast_enabled(device) or x.dtype == torch.float64:
         return x
-    return x.to(torch.float32 if policy == "float32" else torch.get_autocast_dtype(device))
+    return x.to(torch.float32 if policy is Autocast.FLOAT32 else torch.get_autocast_dtype(device))
 
 
 def _sharded_alike(tensors: Sequence[Any]) -> bool:

@@ -19,45 +19,45 @@ T = TypeVar("T", bound=Tensor)
 PRIVATE_API = PrivateApi("PyTorch", "torch")
 _find, _symbol = PRIVATE_API.find, partial(PRIVATE_API.symbol, Path(torch.__file__).parent / "lib")
 _SLOWER = "calls take some microseconds longer"
-_REPLAYED = "transforms and compilers get standard operators"
-_KEPT = "patched models run their own code"
-_SLOWER_AND_KEPT = f"{_SLOWER}, and {_KEPT}"
+_FALLS_BACK = "transforms and compilers get standard operators"
+_STOCK = "patched models run their own code"
+_SLOWER_AND_STOCK = f"{_SLOWER}, and {_STOCK}"
 
 
-def _yes(*_: Any) -> bool:
+def _yes(*_: object) -> bool:
     return True
 
 
-# Who is watching. Where we cannot tell, we take it that someone is.
-dispatch_modes = _find("_C._len_torch_dispatch_stack", _SLOWER_AND_KEPT) or _yes
+# Whether a mode, tracer or transform is on. Where we cannot tell, we take it that one is.
+dispatch_modes = _find("_C._len_torch_dispatch_stack", _SLOWER_AND_STOCK) or _yes
 in_function_mode = _find("_C._is_torch_function_mode_enabled", _SLOWER) or _yes
 is_jit_tracing = _find("_C._is_tracing", _SLOWER) or torch.jit.is_tracing  # type: ignore[attr-defined]
-in_functorch = _find("_C._are_functorch_transforms_active", _SLOWER_AND_KEPT) or _yes
+in_functorch = _find("_C._are_functorch_transforms_active", _SLOWER_AND_STOCK) or _yes
 without_function_modes = (
-    _find("_C.DisableTorchFunction", f"function modes see allocations, and {_KEPT}") or nullcontext
+    _find("_C.DisableTorchFunction", f"function modes see allocations, and {_STOCK}") or nullcontext
 )
 _has_key = _find("_C._dispatch_tls_is_dispatch_key_included", _SLOWER)
 _key = _find("_C.DispatchKey.PreDispatch", _SLOWER)
 is_pre_dispatch = partial(_has_key, _key) if _has_key and _key else _yes
 DUAL_LEVEL = vars(torch.autograd.forward_ad), "_current_level"  # -1 outside forward mode
-_find("autograd.forward_ad._current_level", _SLOWER_AND_KEPT)
+_find("autograd.forward_ad._current_level", _SLOWER_AND_STOCK)
 
-_levels = _find("_C._functorch.get_interpreter_stack", _REPLAYED)
-_functionalize = _find("_C._functorch.TransformType.Functionalize", _REPLAYED)
-is_legacy_batch = _find("_C._functorch.is_legacy_batchedtensor", _REPLAYED)
-forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", _REPLAYED)
+_levels = _find("_C._functorch.get_interpreter_stack", _FALLS_BACK)
+_functionalize = _find("_C._functorch.TransformType.Functionalize", _FALLS_BACK)
+is_legacy_batch = _find("_C._functorch.is_legacy_batchedtensor", _FALLS_BACK)
+forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", _FALLS_BACK)
 outside_functorch = _find(
     "_functorch.pyfunctorch.temporarily_clear_interpreter_stack",
-    f"calls inside torch.func keep their inputs, and {_KEPT}",
+    f"calls inside torch.func keep their inputs, and {_STOCK}",
 )
-_fake = _find("_subclasses.FakeTensor", _REPLAYED)
-TRACED = _fake, _find("_subclasses.functional_tensor.FunctionalTensor", _REPLAYED)
+_fake = _find("_subclasses.FakeTensor", _FALLS_BACK)
+TRACED = _fake, _find("_subclasses.functional_tensor.FunctionalTensor", _FALLS_BACK)
 CAN_TRANSFORM = all((_levels, _functionalize, is_legacy_batch, forward_mode, *TRACED))
 
 _find("_C._FunctionBase.apply", _SLOWER)
 exchange_table = _find("Tensor.__dlpack_c_exchange_api__", _SLOWER)
 empty_quantized = _find("_empty_affine_quantized", "quantized tensors take an extra pass")
-_base = _find("Tensor._base", f"training in place makes a copy, and {_KEPT}")
+_base = _find("Tensor._base", f"training in place makes a copy, and {_STOCK}")
 # PyTorch's own threads: a second pool would spin against them.
 PARALLEL_FOR = _symbol("torch_cpu", "large calls are slower", "torch_parallel_for")
 c_function = partial(_symbol, "torch_cpu", _SLOWER)
@@ -65,35 +65,35 @@ _WRAP = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # and as Windows spells it:
 _WRAP_ON_WINDOWS = "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"
 WRAP_HANDLE = _symbol("torch_python", _SLOWER, _WRAP, _WRAP_ON_WINDOWS)
 
-_find("Tensor._version", _KEPT)
-without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", _KEPT)
-next_node_number = _find("_C._autograd._get_sequence_nr", _KEPT)
-_default_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _KEPT)
-_frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _KEPT)
-_find("_C._FunctionBase._sequence_nr", _KEPT)
-_find("_C._FunctionBase._raw_saved_tensors", _KEPT)
-_find("_C._autograd.SavedTensor.data", _KEPT)
-without_subclass_functions = _find("_C.DisableTorchFunctionSubclass", _KEPT)
-without_python_dispatch = _find("_C._DisableTorchDispatch", _KEPT)
-with_dispatch_keys = _find("_C._ForceDispatchKeyGuard", _KEPT)
-_included_keys = _find("_C._dispatch_tls_local_include_set", _KEPT)
-_excluded_keys = _find("_C._dispatch_tls_local_exclude_set", _KEPT)
-_make_wrapper = _find("Tensor._make_wrapper_subclass", _KEPT)
-_refuse_pointer = _find("_C._set_throw_on_mutable_data_ptr", _KEPT)
-share_memory = _find("_functionalize_unsafe_set", _KEPT)  # gives a wrapper another's storage
-map_instances = _find("utils._pytree.tree_map_only", _KEPT)
-_global_hooks = _find("nn.modules.module._global_backward_hooks", _KEPT)
-_find("nn.Module._get_backward_hooks", _KEPT)
-_swap = _find("_C._swap_tensor_impl", _KEPT)
-keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _KEPT)  # in this backward
+_find("Tensor._version", _STOCK)
+without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", _STOCK)
+next_node_number = _find("_C._autograd._get_sequence_nr", _STOCK)
+_default_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _STOCK)
+_frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _STOCK)
+_find("_C._FunctionBase._sequence_nr", _STOCK)
+_find("_C._FunctionBase._raw_saved_tensors", _STOCK)
+_find("_C._autograd.SavedTensor.data", _STOCK)
+without_subclass_functions = _find("_C.DisableTorchFunctionSubclass", _STOCK)
+without_python_dispatch = _find("_C._DisableTorchDispatch", _STOCK)
+with_dispatch_keys = _find("_C._ForceDispatchKeyGuard", _STOCK)
+_included_keys = _find("_C._dispatch_tls_local_include_set", _STOCK)
+_excluded_keys = _find("_C._dispatch_tls_local_exclude_set", _STOCK)
+_make_wrapper = _find("Tensor._make_wrapper_subclass", _STOCK)
+_refuse_pointer = _find("_C._set_throw_on_mutable_data_ptr", _STOCK)
+share_memory = _find("_functionalize_unsafe_set", _STOCK)  # gives a wrapper another's storage
+map_instances = _find("utils._pytree.tree_map_only", _STOCK)
+_global_hooks = _find("nn.modules.module._global_backward_hooks", _STOCK)
+_find("nn.Module._get_backward_hooks", _STOCK)
+_swap = _find("_C._swap_tensor_impl", _STOCK)
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _STOCK)  # in this backward
 # A getter and a setter each. The public setters raise after `disable_global_flags`.
 LIBRARY_SWITCHES = [
-    (_find(f"_C._get_{name}_enabled", _KEPT), _find(f"_C._set_{name}_enabled", _KEPT))
+    (_find(f"_C._get_{name}_enabled", _STOCK), _find(f"_C._set_{name}_enabled", _STOCK))
     for name in ("mkldnn", "cudnn")
 ]
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 # The names that `patch` cannot do without, and that this PyTorch lacks.
-MISSING_FOR_PATCH = [name for name, cost in PRIVATE_API.missing.items() if _KEPT in cost]
+MISSING_FOR_PATCH = [name for name, cost in PRIVATE_API.missing.items() if _STOCK in cost]
 
 SavedTensorHooks: TypeAlias = tuple[Callable[[Tensor], object], Callable[[Any], Tensor]]
 
@@ -106,7 +106,7 @@ def is_functionalizing() -> bool:
     return in_functorch() and any(level.key() == _functionalize for level in _levels() or ())
 
 
-def bare_apply(function: Any) -> Any:
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., tuple[Tensor, ...]]:
     """`function.apply`, without its search for torch.func's transforms."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
@@ -193,7 +193,7 @@ def cuda_stream(index: int) -> Callable[[], int]:
     return partial(raw, index) if raw else lambda: torch.cuda.current_stream(index).cuda_stream
 
 
-def mark_cacheable(function: Any, version: str) -> None:
+def mark_cacheable(function: Callable[..., object], version: str) -> None:
     """Let AOTAutograd cache graphs that call it. The setting belongs to the calling thread."""
     marked = _find("_inductor.config.unsafe_marked_cacheable_functions", "compiles are not cached")
     if marked is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nonlin.frontends.task import Task
+from nonlin.frontends.task import task_of
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node, size_limit
 from nonlin.ir.value import Value, as_real
@@ -43,7 +43,9 @@ class Chain:
         is_double = any(term.dtype is torch.float64 for term in terms)
         compute = torch.float64 if is_double else torch.float32
         formula, scalars = formula_of(self.lines, compute), tuple(map(float, self.numbers))
-        self.task: Any = formula and Task(formula, scalars, REALS[compute], (REALS[last.dtype],))
+        self.task: Any = formula and task_of(
+            formula, scalars, REALS[compute], (REALS[last.dtype],), ()
+        )
 
 
 @lru_cache(maxsize=512)

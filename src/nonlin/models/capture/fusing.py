@@ -10,9 +10,10 @@ from torch import Tensor
 
 from nonlin.backends import layout
 from nonlin.frontends.task import Task
-from nonlin.frontends.torch import FRONTEND, autograd, kernels
+from nonlin.frontends.torch import autograd, kernels
 from nonlin.frontends.torch import torch_private as private
-from nonlin.frontends.torch.autograd_plan import wanted_by
+from nonlin.frontends.torch.autograd_plan import indices_of
+from nonlin.frontends.torch.routing import needs_gradient
 from nonlin.ir.definition import MAX_ARGUMENTS
 from nonlin.models.capture import trials
 from nonlin.models.capture.chains import Chain
@@ -58,7 +59,7 @@ class Kernel:
         if any(name.startswith("cl") for name in chain.names) and not trials.clamps_as_we_do():
             raise LeftAlone("this PyTorch's clamp has another gradient")
         self.chain, self.profile = chain, trials.profile(chain, result.shape, device)
-        wanted = wanted_by(self.profile.reached)
+        wanted = indices_of(self.profile.reached)
         self.is_masked = bool(wanted) and chain.task.formula.masked(wanted) is not None
         full = [leaf for leaf in chain.leaves if leaf.shape == result.shape]
         ours = 0 if self.is_masked else sum(leaf.dtype.itemsize for leaf in full)
@@ -75,7 +76,7 @@ class Kernel:
         task, tracker, model = self.chain.task, trackers.current(), tensors[self._model]
         if not inplace and (0 in model.stride() or not _lies_in_order(model, self._strides)):
             return None
-        for index, tensor in enumerate(tensors if kernels.needs_gradient(tensors) else ()):
+        for index, tensor in enumerate(tensors if needs_gradient(tensors) else ()):
             if not self.profile.reached[index]:
                 tensors[index] = tensor = tensor.detach()
             # The model is free to overwrite what PyTorch would not have kept.
@@ -89,7 +90,7 @@ class Kernel:
         if inplace:
             if trackers.thread.tracker:
                 trackers.thread.tracker.before_write(tensors[0])
-            FRONTEND.evaluate_into(task, tensors, result := tensors[0], inplace=True)
+            autograd.evaluate_into(task, tensors, result := tensors[0])
         else:
             result = autograd.evaluate(task, tensors)[0]
         if tracker:
@@ -113,7 +114,7 @@ def run_one_step(term: Term, *, inplace: bool) -> tuple[Tensor | None, Chain | N
     x = term.operands[0]
     is_leaf = x.requires_grad and private.base_of(x).is_leaf
     is_fixed = inplace and (is_leaf or x.is_inference() or 0 in x.stride())
-    if is_fixed or not kernels.has_kernels(term.operands) or term.operands[-1].device != x.device:
+    if is_fixed or not kernels.can_read(term.operands) or term.operands[-1].device != x.device:
         return None, None
     kind = result_type(term, x.device)
     term.dtype = kind.dtype

@@ -15,14 +15,14 @@ from torch.nn import functional
 
 from nonlin.definitions import activations
 from nonlin.dtypes import FLOATS
-from nonlin.frontends.torch.kernels import TO_TORCH
+from nonlin.frontends.torch.memory import TO_TORCH
 from nonlin.models.calls import Args, Function, Kwargs, autocast_dtype, is_dense
 from nonlin.models.lazy import deferred_of
 from nonlin.tracing.spellings import TORCH
 
 REALS = {TO_TORCH[each]: each for each in FLOATS.values()}
 NAMES: dict[Any, str] = {
-    getattr(library, spelled): "r" * ("__r{" in form) + name
+    getattr(library, spelled): f"r{name}" if "__r{" in form else name
     for library in (torch, torch.special, functional, Tensor)
     for name in (*sorted(TORCH.keys() - {"positive"}), "prelu", "glu")
     for form in ("{}", "{}_", "__{}__", "__i{}__", "__r{}__")

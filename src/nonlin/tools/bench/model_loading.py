@@ -11,7 +11,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 from nonlin.dtypes import DType
-from nonlin.frontends.torch.kernels import TO_TORCH
+from nonlin.frontends.torch.memory import TO_TORCH
 from nonlin.utils.errors import MissingExtraError
 
 # Built with random weights: a model type, and how it differs from that type's defaults.
@@ -101,7 +101,7 @@ def _blocks_in(module: Any) -> Iterator[Any]:
     is_uniform = is_list and len({type(each) for each in module.children()}) == 1
     for child in module.children():
         inner = list(_blocks_in(child))
-        yield from inner or [child] * (is_uniform and bool(list(child.children())))
+        yield from inner or ([child] if is_uniform and list(child.children()) else [])
 
 
 def for_training(model: Any, *, lora: bool, checkpointing: bool) -> Any:

@@ -102,7 +102,8 @@ def format_model(result: dict[str, Any]) -> str:
         "loss",
         "gradient difference",
     ]
-    header += ["step ms (min to max)", "vs stock (min to max)"] * is_timed
+    if is_timed:
+        header += ["step ms (min to max)", "vs stock (min to max)"]
     rows = []
     for row in result["rows"]:
         cells = [row["name"], row["swapped"]]

@@ -74,7 +74,8 @@ def compare(
 ) -> list[dict[str, Any]]:
     # Under a compiler, recomputation stands aside.
     names = ["stock", "patch"] if compiled else ["stock", "patch", "recompute"]
-    names += ["checkpoint"] * (not is_checkpointed)
+    if not is_checkpointed:
+        names.append("checkpoint")
     contenders = [Contender(name, model, inputs, compiled=compiled) for name in names]
     contenders = [each for each in contenders if each.is_possible]
     rows = _memory_rows(contenders, say)

@@ -89,13 +89,13 @@ class _IdleGpu:
 @contextmanager
 def _as_if_on_a_gpu(device: Any, gpu: Any) -> Iterator[None]:
     """Only an activation that is first called in here is affected, and it computes nothing."""
-    from nonlin.frontends.torch.devices import verdicts
+    from nonlin.frontends.torch.devices import decisions
 
-    real, verdicts[device] = verdicts[device], Cuda(lambda: gpu, int)
+    real, decisions[device] = decisions[device], Cuda(lambda: gpu, int)
     try:
         yield
     finally:
-        verdicts[device] = real
+        decisions[device] = real
 
 
 def fusion(rounds: int) -> Iterable[Row]:

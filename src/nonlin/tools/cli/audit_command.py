@@ -35,7 +35,7 @@ _WIDTHS = {
     "NaN, inf": 0,
     "position": 9,
     "bits vs CPU": 0,
-    "verdict": 0,
+    "backend_or_reason": 0,
 }
 
 
@@ -121,5 +121,5 @@ def _cells(found: Finding) -> dict[str, str]:
         "NaN, inf": f"wrong at {wrong}" if wrong else "right",
         "position": "matters" if found.depends_on_position else "no effect",
         "bits vs CPU": f"{found.differences_from_cpu} differ",
-        "verdict": "ok" if found.passed else "FAILED",
+        "backend_or_reason": "ok" if found.passed else "FAILED",
     }

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import nonlin
-from nonlin.frontends.fastpath import vectorcall
 from nonlin.frontends.private_api import PrivateApi
 from nonlin.native.target import host
 from nonlin.tools import reports
 from nonlin.utils.printing import table
 
-Route = tuple[str, str]  # a device, and its path
-_REPLAYED = "replayed as PyTorch operations"
+Path = tuple[str, str]  # a device, and its path
+_FALLBACK = "falls back to PyTorch operations"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _rows(
-    title: str, name: str, paths: Callable[[Any], Iterator[Route]]
+    title: str, name: str, paths: Callable[[Any], Iterator[Path]]
 ) -> Iterator[tuple[str, str, str]]:
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         yield title, "", "not installed"
@@ -50,45 +49,45 @@ def _rows(
         yield title, "", f"unusable: {' '.join(str(error).split())}"
 
 
-def _numpy(numpy: Any) -> Iterator[Route]:
+def _numpy(numpy: Any) -> Iterator[Path]:
     yield "cpu", "CPU kernels"
-    nonlin.relu(0.0)
-    yield from _missing(vectorcall.PRIVATE_API)
 
 
-def _torch(torch: Any) -> Iterator[Route]:
+def _torch(torch: Any) -> Iterator[Path]:
     from nonlin.frontends.torch import devices, torch_private
 
     def path(kind: str, index: int, language: str) -> str:
-        verdict = devices.verdict(torch.device(kind, index))
-        is_obstacle = isinstance(verdict, str)
-        return f"{_REPLAYED}: {verdict}" if is_obstacle else f"{language} kernels; the probe passed"
+        found = devices.backend_or_reason(torch.device(kind, index))
+        if isinstance(found, str):
+            return f"{_FALLBACK}: {found}"
+        return f"{language} kernels; the probe passed"
 
-    nonlin.relu(torch.zeros(1, device="cpu"))  # which looks up what a call leans on
+    nonlin.relu(torch.zeros(1, device="cpu"))  # which looks up the private names that a call uses
     owner = "PyTorch" if devices.parallel_for else "nonlin"
     yield "cpu", f"CPU kernels on {torch.get_num_threads()} of {owner}'s threads"
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         yield f"cuda:{index} ({torch.cuda.get_device_name(index)})", path("cuda", index, "CUDA")
     if torch.backends.mps.is_available():
         yield "mps", path("mps", 0, "Metal")
-    yield "ROCm and others", _REPLAYED
+    yield "ROCm and others", _FALLBACK
     yield from _missing(torch_private.PRIVATE_API)
 
 
-def _missing(leanings: PrivateApi) -> Iterator[Route]:
-    for name, cost in leanings.missing.items():
-        yield "", f"{leanings.library} lacks {name}, so {cost}"
+def _missing(private_api: PrivateApi) -> Iterator[Path]:
+    for name, cost in private_api.missing.items():
+        yield "", f"{private_api.library} lacks {name}, so {cost}"
 
 
-def _jax(jax: Any) -> Iterator[Route]:
+def _jax(jax: Any) -> Iterator[Path]:
     from nonlin.frontends.jax import describe_path, jax_private
 
     yield "cpu", describe_path()
-    yield "others", "replayed as jax.numpy operations"
+    yield "others", "falls back to jax.numpy operations"
     yield from _missing(jax_private.PRIVATE_API)
 
 
-def _mlx(mx: Any) -> Iterator[Route]:
+def _mlx(mx: Any) -> Iterator[Path]:
+    from nonlin.frontends.mlx import mlx_private
     from nonlin.frontends.mlx.routing import describe_path
 
     for name in ("cpu", "gpu"):
@@ -97,6 +96,7 @@ def _mlx(mx: Any) -> Iterator[Route]:
             with mx.stream(device):
                 path = describe_path()
             yield name, path
+    yield from _missing(mlx_private.PRIVATE_API)
 
 
 _LIBRARIES = (
