@@ -14,7 +14,7 @@ from support.arrays import (
     numpy_dtype,
     sample,
 )
-from support.tools import need_module
+from support.tools import need_module, run_python
 
 import nonlin
 from nonlin import ops
@@ -76,7 +76,7 @@ def test_values_and_gradients_have_numpys_bits(variant, dtype):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @every_variant
-def test_the_replay_keeps_the_tails(variant, dtype, monkeypatch):
+def test_the_fallback_keeps_the_tails(variant, dtype, monkeypatch):
     monkeypatch.setattr(paths.mlx_private, "evaluate", lambda arrays: False)
     inputs, dy = arguments_of(variant, dtype)
     arrays = list(map(to_mlx, inputs))
@@ -92,13 +92,30 @@ def test_the_replay_keeps_the_tails(variant, dtype, monkeypatch):
 
 
 def test_the_cpu_takes_kernels_unless_it_is_compiling(monkeypatch):
-    replays, replay = [], paths.fallback
-    monkeypatch.setattr(paths, "fallback", lambda *args: replays.append(1) or replay(*args))
+    fallbacks, fallback = [], paths.fallback
+    monkeypatch.setattr(paths, "fallback", lambda *args: fallbacks.append(1) or fallback(*args))
     x = mx.arange(5.0)
     mx.eval(nonlin.mish(x), mx.grad(summed(nonlin.mish))(x))
-    assert not replays
+    assert not fallbacks
     mx.compile(lambda x: nonlin.mish(x))(x)
-    assert replays
+    assert fallbacks
+
+
+def test_nested_derivatives_are_right_if_mlx_stops_keeping_graphs():
+    printed = run_python(
+        """
+        import warnings, mlx.core as mx, nonlin
+        from nonlin.frontends.mlx import mlx_private
+        mlx_private._keeping_graphs = lambda action: action()
+        cube = nonlin.activation(lambda x: x * x * x)
+        with mx.stream(mx.cpu), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for x in (2.0, 3.0):
+                assert mx.grad(mx.grad(cube))(mx.array(x)).item() == 6 * x
+        print(*[warning.message for warning in caught], sep="\\n")
+        """
+    )
+    assert printed.count("fall back to MLX operations") == 1
 
 
 @pytest.mark.parametrize("activation", [nonlin.gelu, nonlin.hardshrink], ids=["gelu", "hardshrink"])
@@ -265,7 +282,7 @@ class TestMetal:
         with pytest.raises(ValueError, match="Metal has no float64"):
             gated(mx.ones(9, mx.float64), 1.0)
 
-    def test_a_failed_probe_warns_once_and_replays(self, gated, monkeypatch):
+    def test_a_failed_probe_warns_once_and_fallbacks(self, gated, monkeypatch):
         print_library = paths.print_library
         monkeypatch.setattr(paths, "print_library", lambda *a: print_library(*a) + "nonsense;")
         x = sample(20)
@@ -343,4 +360,4 @@ def test_transforms_over_mlxs_own_kernel_node(gated, monkeypatch, transform):
 
     mx.export_function(lambda record: None, draw, mx.zeros(1))
     assert "CustomKernel" in graph.getvalue()
-    assert "Divide" not in graph.getvalue()  # which a replay would have
+    assert "Divide" not in graph.getvalue()  # which a fallback would have

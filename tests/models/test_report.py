@@ -100,3 +100,23 @@ def test_what_a_checkpoint_keeps_stock_is_left_until_it_runs_outside_one():
     assert not report.swapped and "checkpoint" in report.skipped["act"]
     model(batch())
     assert report.swapped == {"act": "silu -> one kernel"} and not report.skipped
+
+
+@pytest.mark.parametrize("function", [nn.functional.relu_, nn.functional.elu_])
+def test_a_function_that_gets_no_kernel_is_left(function):
+    model = GatedMLP(function)
+    report = nonlin.patch(model)
+    assert not kernel_inputs(model(batch()))
+    assert not report.swapped and "needed a kernel" in report.skipped["act"]
+
+
+def test_the_table_shows_the_last_pass_alone():
+    model = nn.Sequential(GatedMLP())
+    report = nonlin.patch(model, recompute=True)
+    model(batch())
+    whole = str(report)
+    model[0](batch()), model(batch())
+    assert str(report) == whole and "dropped" in whole
+    with torch.autograd.graph.save_on_cpu():
+        model(batch())
+    assert "last pass" not in str(report)

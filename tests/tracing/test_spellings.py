@@ -1,5 +1,7 @@
 """A formula in PyTorch's or NumPy's words means under the decorator what it means without."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -72,6 +74,9 @@ def test_every_pytorch_function(function, count):
         lambda x, y: F.leaky_relu(x, 0.2) + F.hardtanh(y, -0.5, 3.0) + F.elu(x, alpha=0.5),
         lambda x, y: torch.where((x > 0) * (y < 2), x, x.new_tensor(0.5)),
         lambda x, y: ((z := x * y).__setitem__(x < 0, 1.5), z)[1],
+        lambda x, y: torch.full_like(x > 0, 2) * x + (x > 0).masked_fill(y > 0, 2) * y,
+        lambda x, y: (x > 0).fill_(3) * x + (x > 0).copy_(y.detach()) + (x > 0).new_tensor(2),
+        lambda x, y: torch.logit(x.detach(), eps=0.75) * y,
         lambda x, y: 2**x + (y * y + 1) ** 0.3,
         lambda x, y: torch.lerp(x, y, 0.25) + (x > 0).to(x.dtype) * y,
     ],
@@ -102,3 +107,17 @@ def test_numpys_where_and_clip():
 
     x = sample(100, "float64")
     np.testing.assert_allclose(nonlin.activation(formula)(x), formula(x), rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("log", "base"), [(np.log2, 2), (np.log10, 10)], ids=["log2", "log10"])
+def test_a_logarithm_is_exact_at_the_powers_of_its_base(log, base, dtype):
+    most = int(log(np.finfo(dtype).max * 0.9))
+    exponents = np.arange(-most + 1, most + 1)
+    powers = np.array([float(Fraction(base) ** int(n)) for n in exponents], dtype)
+    ours = nonlin.activation(lambda x: log(x))
+    assert (ours(powers) == exponents).all()
+    assert (ours(np.nextafter(powers, np.inf)) >= exponents).all()
+    assert (ours(np.nextafter(powers, 0)) <= exponents).all()
+    x = np.exp(sample(5000, dtype))
+    np.testing.assert_array_max_ulp(ours(x), log(x.astype(np.longdouble)).astype(dtype), 3)

@@ -1,15 +1,18 @@
-"""log and log1p."""
+"""log, log1p, log2 and log10."""
 
 from __future__ import annotations
 
 import math
 import sys
+from fractions import Fraction
 
-from nonlin.approx.blocks import LN2, bits, over, polynomial, split
-from nonlin.approx.coefficients import ATANH
+from nonlin.approx.blocks import LN2, LOG2_E, bits, over, polynomial, split, two_product
+from nonlin.approx.coefficients import ATANH, ATANH_TAIL
 from nonlin.dtypes import DType
 from nonlin.ir.composite import Composite
-from nonlin.ir.value import Value, fma, where
+from nonlin.ir.value import Value, fma, two_sum, where
+
+_LOG10_2 = Fraction("0.301029995663981195213738894724493026768189881")
 
 
 def log1p_near_zero(dtype: DType, f: Value) -> Value:
@@ -46,10 +49,49 @@ def _from_parts(dtype: DType, k: Value, f: Value) -> Value:
     return fma(k, high, fma(k, low, log1p_near_zero(dtype, f)))
 
 
+def double_length_log2(dtype: DType, x: Value) -> tuple[Value, Value]:
+    """As a sum of two floats, since an exponent can magnify its error a thousandfold."""
+    k, m = exponent_and_fraction(dtype, x)
+    # log(m) = 2 s + 2 s^3 / 3 + ..., with s = (m - 1) / (m + 1).
+    f, (d, d_low) = m - 1, two_sum(m, 1)
+    inverse = 1 / d
+    s = f * inverse
+    s_low = fma(-s, d_low, fma(-s, d, f)) * inverse
+    z, z_low = two_product(s, s)
+    cube, cube_low = two_product(z, s)
+    third, third_low = split(dtype, Fraction(2, 3))
+    term, term_low = two_product(cube, third)
+    term_low = fma(fma(z_low, s, cube_low), third, term_low)
+    term_low = fma(cube, fma(z, polynomial(z, ATANH_TAIL[dtype]), third_low), term_low)
+    high = fma(s, 2, term)
+    low = (term - fma(s, -2, high)) + fma(s_low, fma(z, fma(z, 2, 2), 2), term_low)
+    rate, rate_low = split(dtype, LOG2_E)
+    scaled, scaled_low = two_product(high, rate)
+    total, total_low = two_sum(k, scaled)
+    rest = total_low + fma(low, rate, fma(high, rate_low, scaled_low))
+    whole = total + rest
+    return whole, rest - (whole - total)
+
+
+def _where_defined(x: Value, logarithm: Value) -> Value:
+    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), logarithm, special)
+
+
 def _lower_log(dtype: DType, x: Value) -> Value:
     k, m = exponent_and_fraction(dtype, x)
-    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
-    return where((x > 0) & (x < math.inf), _from_parts(dtype, k, m - 1), special)
+    return _where_defined(x, _from_parts(dtype, k, m - 1))
+
+
+# These two must be exact at the powers of their base, since quantizers take their floor.
+def _lower_log2(dtype: DType, x: Value) -> Value:
+    k, m = exponent_and_fraction(dtype, x)
+    return _where_defined(x, fma(log1p_near_zero(dtype, m - 1), float(LOG2_E), k))
+
+
+def _lower_log10(dtype: DType, x: Value) -> Value:
+    (high, low), (rate, rate_low) = double_length_log2(dtype, x), split(dtype, _LOG10_2)
+    return _where_defined(x, fma(high, rate, fma(low, rate, high * rate_low)))
 
 
 def _lower_log1p(dtype: DType, x: Value) -> Value:
@@ -65,3 +107,5 @@ def _lower_log1p(dtype: DType, x: Value) -> Value:
 
 log = Composite("log", partials=lambda x: [1 / x], lowering=_lower_log)
 log1p = Composite("log1p", partials=lambda x: [1 / (1 + x)], lowering=_lower_log1p)
+log2 = Composite("log2", partials=lambda x: [float(LOG2_E) / x], lowering=_lower_log2)
+log10 = Composite("log10", partials=lambda x: [1 / math.log(10) / x], lowering=_lower_log10)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
 from functools import cache
 
 from nonlin.approx import blocks
-from nonlin.approx.blocks import polynomial, rounder, split, two_product
-from nonlin.approx.coefficients import ATANH_TAIL
-from nonlin.approx.logarithm import exponent_and_fraction, log
+from nonlin.approx.blocks import rounder
+from nonlin.approx.logarithm import double_length_log2, log
 from nonlin.dtypes import DType
 from nonlin.ir.composite import Composite
 from nonlin.ir.graph import ONE
@@ -47,34 +45,10 @@ def _whole(n: int) -> Composite:
     return Composite(f"power {n}", meaning=meaning, partials=partials)
 
 
-def _log2(dtype: DType, x: Value) -> tuple[Value, Value]:
-    """As a sum of two floats, since an exponent can magnify its error a thousandfold."""
-    k, m = exponent_and_fraction(dtype, x)
-    # log(m) = 2 s + 2 s^3 / 3 + ..., with s = (m - 1) / (m + 1).
-    f, (d, d_low) = m - 1, two_sum(m, 1)
-    inverse = 1 / d
-    s = f * inverse
-    s_low = fma(-s, d_low, fma(-s, d, f)) * inverse
-    z, z_low = two_product(s, s)
-    cube, cube_low = two_product(z, s)
-    third, third_low = split(dtype, Fraction(2, 3))
-    term, term_low = two_product(cube, third)
-    term_low = fma(fma(z_low, s, cube_low), third, term_low)
-    term_low = fma(cube, fma(z, polynomial(z, ATANH_TAIL[dtype]), third_low), term_low)
-    high = fma(s, 2, term)
-    low = (term - fma(s, -2, high)) + fma(s_low, fma(z, fma(z, 2, 2), 2), term_low)
-    rate, rate_low = split(dtype, blocks.LOG2_E)
-    scaled, scaled_low = two_product(high, rate)
-    total, total_low = two_sum(k, scaled)
-    rest = total_low + fma(low, rate, fma(high, rate_low, scaled_low))
-    whole = total + rest
-    return whole, rest - (whole - total)
-
-
 def _raised(dtype: DType, x: Value, y: Value, y_low: Value | None = None) -> Value:
     """x to the power y + y_low, with the special cases of C's pow."""
     a = abs(x)
-    high, low = _log2(dtype, a)
+    high, low = double_length_log2(dtype, a)
     size = y * where(a == 0, -math.inf, where(a < math.inf, high, a))
     # The last product rounds once into the subnormals, or overflows, as the true value does.
     magic = where(size < 0, rounder(dtype, 64), rounder(dtype, -64))
@@ -93,19 +67,19 @@ def _raised(dtype: DType, x: Value, y: Value, y_low: Value | None = None) -> Val
     return where((y == 0) | (x == 1), 1, result)
 
 
-def _lower_slope(dtype: DType, x: Value, y: Value) -> Value:
+def _lower_derivative(dtype: DType, x: Value, y: Value) -> Value:
     less, rest = two_sum(y, -1)
     return where(y == 0, 0, y * _raised(dtype, x, less, where(abs(y) < math.inf, rest, 0)))
 
 
 def _partials(x: Value, y: Value) -> list[Value]:
-    return [_slope(x, y), where((x == 0) & (y >= 0), 0, real_power(x, y) * log(x))]
+    return [_derivative(x, y), where((x == 0) & (y >= 0), 0, real_power(x, y) * log(x))]
 
 
 real_power: Composite = Composite("pow", arity=2, partials=_partials, lowering=_raised)
-_slope = Composite(
+_derivative = Composite(
     "pow_slope",
     arity=2,
     meaning=lambda x, y: where(y == 0, 0, y * real_power(x, y - 1)),
-    lowering=_lower_slope,
+    lowering=_lower_derivative,
 )

@@ -42,7 +42,7 @@ class Forward:
         self.idle: set[bool] = set()  # likewise, where a tracker found nothing to do
         status.follow(self, self.module)
 
-    def run(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         forward = _stock(module)
         if _must_stand_aside():
             return forward(*args, **kwargs)
@@ -56,21 +56,22 @@ class Forward:
             self.status.note_untracked_call()
             return forward(*args, **kwargs)
         tracker = outer or Tracker(self.scope)
-        was_paused, tracker.is_paused, gates = tracker.is_paused, is_excluded, tracker.gates
+        was_paused, tracker.is_paused = tracker.is_paused, is_excluded
+        gates, fused = tracker.gates, len(tracker.fused)
+        self.status.tally = [] if outer else tracker.tally
         try:
             if outer:
                 result = forward(*args, **kwargs)
             else:
-                self.status.tally = tracker.tally
                 result = TrackingMode(tracker).run(forward, args, kwargs)
         finally:
             tracker.is_paused = was_paused
-        self.status.note_tracked_call(has_gate=tracker.gates > gates)
+        self.status.note_tracked_call(tracker.fused[fused:], has_gate=tracker.gates > gates)
         if not (outer or tracker.scope is Scope.EVERYTHING or tracker.has_work):
             self.idle.add(module.training)
         return result
 
-    def _captured(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _captured(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> object:
         with private.without_function_modes():
             inputs = calls.tensors_in([args, kwargs])
             reason = _why_not_captured(module, inputs)
@@ -101,8 +102,10 @@ class Forward:
     @property
     def __func__(self) -> Function:
         @functools.wraps(type(self.module).forward)
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return (self if module is self.module else _stock(module))(*args, **kwargs)
+        def forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+            if module is self.module:
+                return self(*args, **kwargs)
+            return type(module).forward(module, *args, **kwargs)
 
         return forward
 
@@ -121,7 +124,7 @@ _classes: weakref.WeakKeyDictionary[type, type[Forward]] = weakref.WeakKeyDictio
 def _class_for(kind: type[nn.Module]) -> type[Forward]:
     """Dynamo limits the compilations of each code object, so module classes must not share one."""
 
-    def call(self: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Forward, /, *args: object, **kwargs: object) -> object:
         module = self.module
         # Every microsecond here counts against generating a token.
         if not is_dynamo_compiling() and (is_grad_enabled() or (self.infers and _is_large(args))):
@@ -143,10 +146,18 @@ def forward_of(module: nn.Module) -> Forward | None:
     return found if isinstance(found, Forward) else None
 
 
-def attach(
+def attach(module: nn.Module, captures: bool, scope: str | None) -> Function:
+    """Our forward, in a copy or a pickle of a module in which another library has wrapped it.
+
+    `blank` has patched the module by now, unless it was copied in a way of its own.
+    """
+    return forward_of(module) or functools.partial(_run_stock, module)
+
+
+def install(
     module: nn.Module, captures: bool, scope: str | None, status: Status | None = None
 ) -> Forward:
-    """Patch one module. Pickles name this, where another library has wrapped our forward."""
+    """Patch one module."""
     if (forward := forward_of(module)) is None:
         attributes = PatchedAttributes(vars(module))
         object.__setattr__(module, "__dict__", attributes)  # the class's own may pass it on
@@ -177,7 +188,7 @@ def detach(module: nn.Module) -> None:
 
 def blank(kind: type[nn.Module], captures: bool, scope: str | None) -> nn.Module:
     """An empty patched module, for pickle to fill."""
-    return attach(object.__new__(kind), captures, scope).module
+    return install(object.__new__(kind), captures, scope).module
 
 
 def _reduce(module: nn.Module, protocol: int) -> str | tuple[object, ...]:
@@ -196,7 +207,7 @@ def _reduce(module: nn.Module, protocol: int) -> str | tuple[object, ...]:
 def _replicate(module: nn.Module) -> nn.Module:
     replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
     if forward := forward_of(module):
-        attach(replica, forward.captures, forward.scope).decisions = forward.decisions
+        install(replica, forward.captures, forward.scope).decisions = forward.decisions
     return replica
 
 
@@ -207,7 +218,7 @@ def _refuse_script(module: nn.Module) -> None:
 class SwappedFunction:
     """Where a module that release 0.1 pickled holds an activation function, `original`."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if not (_must_stand_aside() or trackers.has_other_owner() or trackers.thread.tracker):
             return TrackingMode(Tracker(Scope.FUNCTIONS)).run(self.original, args, kwargs)
         return self.original(*args, **kwargs)
@@ -246,6 +257,10 @@ def _is_large(args: Args) -> bool:
 def _stock(module: nn.Module) -> Function:
     # Dynamo would rebuild a bound method as `module.forward`, which is ours.
     return module.__dict__.get(INNER) or functools.partial(type(module).forward, module)
+
+
+def _run_stock(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    return _stock(module)(*args, **kwargs)
 
 
 def _must_stand_aside() -> bool:

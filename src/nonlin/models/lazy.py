@@ -15,7 +15,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,8 +36,10 @@ METADATA = {
 # PyTorch refuses these to a wrapper, or would show its class.
 _EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
 _EXPORTS |= {"__reduce_ex__", "__deepcopy__"}
+_OWN_ATTRIBUTES = {"_tape", "_deferred", "_value"}
 _NO_MEMORY = re.compile("data pointer|storage")  # in PyTorch's error for native code that wants it
 
+T = TypeVar("T", bound=Tensor)
 Operand: TypeAlias = "DeferredCall | Tensor"
 
 
@@ -209,7 +211,7 @@ class Tape:
     def _add(self, deferred: DeferredCall, tensor: Tensor) -> None:
         self.deferred.append(deferred)
         self._has_deferred = True
-        deferred.tensor, vars(tensor)["deferred"] = weakref.ref(tensor), deferred
+        deferred.tensor, vars(tensor)["_deferred"] = weakref.ref(tensor), deferred
 
     def discard(self) -> None:
         """For a caller who has another way to the results. It may still `compute` single calls."""
@@ -243,27 +245,34 @@ class Tape:
             if type(tensor := deferred.tensor()) is LazyTensor:
                 private.swap_tensors(tensor, value)
                 deferred.value = tensor
+                for name in _OWN_ATTRIBUTES:
+                    vars(tensor).pop(name, None)
 
 
 class LazyTensor(Tensor):
     """The result of a deferred call."""
 
-    tape: Tape
-    deferred: DeferredCall
+    # Forward may set attributes of its own, so these have private names.
+    _tape: Tape
+    _deferred: DeferredCall
 
     @staticmethod
     def __new__(cls: type[LazyTensor], tape: Tape, kind: TensorType) -> LazyTensor:
         shape, strides, dtype, offset, _ = kind
         tensor = private.make_wrapper(cls, shape, strides, offset, dtype, tape.device)
-        tensor.tape = tape
+        tensor._tape = tape
         return tensor
 
     @cached_property
-    def value(self) -> Tensor:
+    def _value(self) -> Tensor:
         """Its elements, with no autograd history."""
-        self.tape.materialize()
+        self._tape.materialize()
         with calls.unobserved():
-            return self.deferred.compute().detach()
+            return self._deferred.compute().detach()
+
+    def as_subclass(self, cls: type[T]) -> T:
+        """No mode sees this call, and PyTorch's own would refuse a wrapper."""
+        return torch.ops.aten.alias.default(self).as_subclass(cls)  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(
@@ -272,9 +281,9 @@ class LazyTensor(Tensor):
         if not is_dynamo_compiling() and (name := calls.name_of(func)) not in METADATA:
             for tensor in calls.tensors_in([args, kwargs]):
                 if isinstance(tensor, LazyTensor):
-                    tensor.tape.materialize()
+                    tensor._tape.materialize()
             if name in _EXPORTS:
-                args = [args[0].value.detach().requires_grad_(args[0].requires_grad), *args[1:]]
+                args = [args[0]._value.detach().requires_grad_(args[0].requires_grad), *args[1:]]
         with private.without_subclass_functions():
             return func(*args, **(kwargs or {}))
 
@@ -282,9 +291,9 @@ class LazyTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if isinstance(args[0], LazyTensor) and args[0].tape.is_viewing:
-            return args[0].tape.add_view(op, args, kwargs or {})
-        plain = private.map_instances(LazyTensor, lambda lazy: lazy.value, (args, kwargs or {}))
+        if isinstance(args[0], LazyTensor) and args[0]._tape.is_viewing:
+            return args[0]._tape.add_view(op, args, kwargs or {})
+        plain = private.map_instances(LazyTensor, lambda lazy: lazy._value, (args, kwargs or {}))
         if torch.Tag.inplace_view in getattr(op, "tags", ()):  # the wrapper's shape changes too
             with private.without_python_dispatch():
                 op(args[0], *plain[0][1:], **plain[1])
@@ -292,21 +301,26 @@ class LazyTensor(Tensor):
 
     # Compilers see through a wrapper by these two.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["value"], None
+        return ["_value"], None
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], _: None, shape: Sequence[int], strides: Sequence[int]
     ) -> LazyTensor:
-        value = inner["value"]
+        value = inner["_value"]
         tensor = LazyTensor(Tape(value.device), TensorType(shape, strides, value.dtype))
-        tensor.value = value
+        tensor._value = value
         return tensor
 
 
 def deferred_of(value: object) -> DeferredCall | None:
     """The call that is to make a lazy tensor, if it has not been made."""
-    return value.deferred if type(value) is LazyTensor and value.tape.deferred else None
+    return value._deferred if type(value) is LazyTensor and value._tape.deferred else None
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    """Whether forward has set any on it."""
+    return not vars(tensor).keys() <= _OWN_ATTRIBUTES
 
 
 class _DeferredNode(torch.autograd.Function):

@@ -31,6 +31,6 @@ def _keep_exclusions(module: nn.Module, seen: set[int]) -> None:
     elif id(module) not in seen:
         seen.add(id(module))
         if patching.has_stock_activation(module):
-            forwards.attach(module, False, Scope.EXCLUDED)
+            forwards.install(module, False, Scope.EXCLUDED)
         for child in module.children():
             _keep_exclusions(child, seen)

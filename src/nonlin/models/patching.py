@@ -66,7 +66,8 @@ def patch(
             if reason == "excluded":
                 scopes[module] = Scope.EXCLUDED
             elif reason is None:
-                status.functions.update({path: details[path] for path in own})
+                status.function_paths += own
+                status.functions.update(dict.fromkeys(own, function))
                 scopes.setdefault(module, Scope.GATES if fuse else Scope.FUNCTIONS)
         gates = [child for _, child in children_of(module) if child in captured]
         has_gate = any(not [*gate.parameters(), *gate.buffers()] for gate in gates)
@@ -85,7 +86,7 @@ def patch(
     for module, status in statuses.items():
         is_paused = scopes and (module, "") in excluded and not _why_unwrappable(module)
         if (scope := Scope.EXCLUDED if is_paused else scopes.get(module)) or module in captured:
-            forwards.attach(module, module in captured, scope, status)
+            forwards.install(module, module in captured, scope, status)
     return report
 
 

@@ -7,7 +7,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from enum import StrEnum, auto
+from typing import TypeAlias
 
 from nonlin.utils.locks import fork_safe_lock
 from nonlin.utils.printing import table
@@ -16,8 +17,17 @@ KEEPS_OUTPUT = "PyTorch keeps only its output, which the next layer can share"
 UNDECIDED = ", if its first call"  # how a detail says that only a call can tell
 _LOCK = fork_safe_lock()
 
-# For each tensor of a forward pass: the action, a detail and its bytes.
-Tally: TypeAlias = list[tuple[str, str, int]]
+
+class Outcome(StrEnum):
+    """What a forward pass did with a tensor."""
+
+    DROPPED = auto()
+    FUSED = auto()
+    KEPT = auto()
+
+
+# For each tensor of a forward pass: its outcome, a detail and its bytes.
+Tally: TypeAlias = list[tuple[Outcome, str, int]]
 
 
 class LeftAlone(Exception):
@@ -38,10 +48,10 @@ class Report:
     def __post_init__(self) -> None:
         self._statuses: list[Status] = []
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._statuses = []
 
@@ -82,7 +92,10 @@ class Status:
 
     def __init__(self, report: Report | None = None, paths: Sequence[str] = ()) -> None:
         self.report, self.paths = report or Report(), paths
-        self.functions: dict[str, str] = {}  # by path, the activation functions that get kernels
+        self.function_paths: list[str] = []  # of the activation functions that it holds
+        self.functions: dict[
+            str, str
+        ] = {}  # by path, the names of those that have had no kernel yet
         self.gate: str | None = None  # what to say if it multiplies by its activation
         self.tally: Tally = []
         self.is_followed = False  # whether a forward of ours reports here
@@ -94,17 +107,21 @@ class Status:
     def leave(self, reason: str) -> None:
         self._move(self.paths, skipped=reason)
 
-    def note_tracked_call(self, *, has_gate: bool) -> None:
+    def note_tracked_call(self, fused: Sequence[str], *, has_gate: bool) -> None:
         """A module that turns out to have no product with its activation is not listed at all."""
-        if not self._was_tracked:
-            for path, detail in self.functions.items():
-                self._move([path], swapped=detail)
+        for path, name in list(self.functions.items()):
+            if name.removesuffix("_") in fused:
+                self._move([path], swapped=f"{name} -> one kernel")
+                self.functions.pop(path, None)
+            else:
+                self._move([path], skipped="no call of it has needed a kernel")
         if self.gate:
             self._move(self.paths, swapped=self.gate if has_gate else None)
             self.gate = None if has_gate else self.gate
         self._was_tracked = True
 
     def note_untracked_call(self) -> None:
+        self.tally = []
         if not self._was_tracked:
             paths = [*self.functions, *(self.paths if self.gate else ())]
             self._move(paths, skipped="a checkpoint, hooks or a mode has charge of what it saves")
@@ -117,7 +134,7 @@ class Status:
         def replaced(_: object) -> None:
             if alive() is not None and self.is_followed:
                 report, reason = self.report, "something else has replaced its forward"
-                paths = [p for p in (*self.paths, *self.functions) if p in report.swapped]
+                paths = [p for p in (*self.paths, *self.function_paths) if p in report.swapped]
                 self._move(paths, skipped=reason)
                 report.recomputed_in = [p for p in report.recomputed_in if p not in self.paths]
 

@@ -23,7 +23,7 @@ from nonlin.models.calls import Args, Call, Function, Kwargs, is_dense, tensors_
 from nonlin.models.capture import fusing, steps
 from nonlin.models.recompute import tracker as trackers
 from nonlin.models.recompute.tracker import PRODUCTS, Scope, Tracker
-from nonlin.models.report import LeftAlone
+from nonlin.models.report import LeftAlone, Outcome
 
 # These read and write each element a few times, and give the same bits at every call.
 _CHEAP = {
@@ -39,6 +39,8 @@ _OWN_MODULES = re.compile(r"None|torch(\.(functional|nn\.functional|_tensor|_C\.
 
 
 class _Kind(Enum):
+    """What a PyTorch function may do to its tensors."""
+
     QUERY = auto()
     OPERATOR = auto()  # whatever it writes gets a new version
     RUNNING_NORM = auto()  # it may update its statistics, and leave their versions as they were
@@ -56,11 +58,13 @@ def _classify(func: Function) -> tuple[str, _Kind]:
 
 
 class TrackingMode(TorchFunctionMode):
+    """The function mode that shows a forward pass to its tracker."""
+
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()
         self.tracker = tracker
 
-    def run(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, forward: Function, args: Args, kwargs: Kwargs) -> object:
         trackers.thread.tracker = self.tracker
         try:
             with self:
@@ -75,14 +79,18 @@ class TrackingMode(TorchFunctionMode):
         if is_compiling():  # first, since Dynamo traces this method too
             return func(*args, **kwargs)
         name, kind = _classify(func)
-        if kind is _Kind.QUERY or trackers.in_transform():
+        if kind is _Kind.QUERY:
             return func(*args, **kwargs)
         tracker, tensors = self.tracker, tensors_in((*args, *kwargs.values()))
-        dense = list(filter(is_dense, tensors))
+        dense = [
+            tensor for tensor in tensors if is_dense(tensor) and not private.is_wrapped(tensor)
+        ]
         if kind is not _Kind.OPERATOR:
             for tensor in dense:
                 if kind is _Kind.EXPOSING or tensor.dim() == 1:
                     tracker.expose(tensor)
+        if trackers.in_transform():
+            return func(*args, **kwargs)
         is_open = bool(dense) and trackers.current() is tracker
         is_wanted = is_open and (tracker.scope is Scope.EVERYTHING or func in steps.ACTIVATIONS)
         if is_wanted and (result := self._replacement(func, args, kwargs)) is not None:
@@ -121,8 +129,9 @@ class TrackingMode(TorchFunctionMode):
                 result, _ = fusing.run_one_step(term, inplace=calls.writes(func, kwargs))
                 if result is not None:
                     self.tracker.has_work = True
+                    self.tracker.fused.append(term.step.name)
                     detail = f"a call of {term.step.name}"
-                    self.tracker.tally.append(("fused", detail, result.nbytes))
+                    self.tracker.tally.append((Outcome.FUSED, detail, result.nbytes))
                 return result
         return None
 

@@ -10,17 +10,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from nonlin import ops
-from nonlin.approx import hyperbolic, power
+from nonlin.approx import hyperbolic, logarithm, power
 from nonlin.definitions import activations
 from nonlin.ir.composite import Composite
 from nonlin.ir.graph import Kind
 from nonlin.ir.value import Operand, Value, as_real
 from nonlin.tracing import grad_modes
 
-Table = dict[str, Callable[..., Any]]
+Table = dict[str, Callable[..., object]]
 
 
 class _OwnDtype:
@@ -45,8 +44,13 @@ def _is_condition(x: object) -> bool:
     return isinstance(x, Value) and x.node.kind is Kind.BOOL
 
 
-def _truth(x: Any) -> Any:
+def _truth(x: Value) -> Value:
     return x if _is_condition(x) else x != 0
+
+
+def _held_in(model: Value, value: Operand) -> Value:
+    """A value as a tensor like the model would hold it. A boolean one holds only its truth."""
+    return _truth(_value(value)) if _is_condition(model) else _value(value)
 
 
 def _check_casts(*kinds: object) -> None:
@@ -74,8 +78,7 @@ def _clone(input: Value, *, memory_format: object = None) -> Value:
 
 
 def _new_tensor(input: Value, data: Operand, *, dtype: object = None, **placement: object) -> Value:
-    _check_casts(dtype)
-    return Value(grad_modes.detached(as_real(data)))
+    return Value(grad_modes.detached(_full_like(input, data, dtype=dtype).node))
 
 
 def _view_as(input: Value, other: object) -> Value:
@@ -97,7 +100,7 @@ def _clamp(input: Operand, min: Operand | None = None, max: Operand | None = Non
     return x if max is None else ops.where((x > max) | (_value(max) != max), max, x)
 
 
-def _extreme(pick: Callable[..., Value], loses: Callable[..., Any]) -> Callable[..., Value]:
+def _extreme(pick: Callable[..., Value], loses: Callable[..., Value]) -> Callable[..., Value]:
     """At a tie each gets half of the gradient."""
 
     def share(own: Value, other: Value) -> Value:
@@ -180,7 +183,9 @@ def _lerp(input: Value, end: Operand, weight: Operand) -> Value:
 
 
 def _logit(input: Value, eps: Operand | None = None) -> Value:
-    x = input if eps is None else _clamp(input, eps, 1 - eps)
+    x = input
+    if eps is not None:  # unlike a clamp, the lower bound wins if the two cross
+        x = ops.where(input < eps, eps, _clamp(input, None, 1 - eps))
     return ops.where(abs(x - 0.5) < 0.25, ops.log1p((2 * x - 1) / (1 - x)), ops.log(x / (1 - x)))
 
 
@@ -195,9 +200,22 @@ def _elu(
     return scale * ops.where(input > 0, input, below)
 
 
-def _full_like(input: Value, fill_value: Operand, *, dtype: object = None, **_: object) -> Value:
+def _full_like(
+    input: Value,
+    fill_value: Operand,
+    *,
+    dtype: object = None,
+    requires_grad: bool = False,
+    **placement: object,
+) -> Value:
     _check_casts(dtype)
-    return _value(fill_value)
+    if requires_grad:
+        raise TypeError("a definition cannot make a leaf tensor; pass it as an argument")
+    return _held_in(input, fill_value) if dtype is None else _value(fill_value)
+
+
+def _masked_fill(input: Value, mask: Value, value: Operand) -> Value:
+    return _held_in(input, ops.where(_truth(mask), value, input))
 
 
 def _unary(function: Callable[[Value], object]) -> Callable[..., object]:
@@ -273,8 +291,8 @@ _COMMON: Table = _with_aliases(
         "square": lambda input: input * input,
         "reciprocal": lambda input: 1 / input,
         "exp2": lambda input: ops.pow(2, input),
-        "log2": lambda input: ops.log(input) * (1 / math.log(2)),
-        "log10": lambda input: ops.log(input) * (1 / math.log(10)),
+        "log2": _unary(logarithm.log2),
+        "log10": _unary(logarithm.log10),
         "logaddexp": _binary(_logaddexp),
         "tan": lambda input: ops.sin(input) / ops.cos(input),
         "ceil": lambda input: -ops.floor(-input),
@@ -357,7 +375,7 @@ TORCH: Table = _with_aliases(
         "lerp": _lerp,
         "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
         "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
-        "masked_fill": lambda input, mask, value: ops.where(_truth(mask), value, input),
+        "masked_fill": _masked_fill,
         "nan_to_num": _nan_to_num,
         "bitwise_not": _unary(operator.invert),
         "full_like": _full_like,
@@ -380,7 +398,7 @@ METHODS: Table = {
     "where": lambda input, condition, other: TORCH["where"](condition, input, other),
     "new_tensor": _new_tensor,
     "contiguous": lambda input, *, memory_format=None: input,
-    "copy_": lambda input, other, non_blocking=False: _value(other),
-    "fill_": lambda input, value: _value(value),
-    "zero_": lambda input: 0,
+    "copy_": lambda input, other, non_blocking=False: _held_in(input, other),
+    "fill_": lambda input, value: _held_in(input, value),
+    "zero_": lambda input: _held_in(input, 0),
 }

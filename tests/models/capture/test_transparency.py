@@ -5,6 +5,7 @@ import cProfile
 import ctypes
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import MethodType
 
 import numpy as np
 import pytest
@@ -149,6 +150,13 @@ def hooks_an_earlier_tensor(self, x):
     return y + h
 
 
+def sets_attributes(self, x):
+    y = x * x.sigmoid()
+    y.value, y.tape = 3, 5
+    y.sum()
+    return y * y.value * y.tape
+
+
 def bump(buffer):
     return buffer.add_(1)
 
@@ -185,6 +193,8 @@ BODIES = {
     ),
     "a new shape in place": reshapes_in_place,
     "exports": exports,
+    "attributes": sets_attributes,
+    "as_subclass": lambda self, x: (x.sin() * x).as_subclass(torch.Tensor) * x,
     "a thread": in_a_thread,
     "a hook": hooks_an_earlier_tensor,
     "TorchScript": lambda self, x: SCRIPTED(x.sin() * self.alpha),
@@ -310,6 +320,57 @@ def test_a_lazy_tensor_that_stays_holds_little_and_backward_frees_it():
     assert ours < theirs + 0.1
     with pytest.raises(RuntimeError, match="a second time"):
         after_backward(model).sum().backward()
+
+
+def test_a_result_keeps_its_attributes():
+    def body(self, x):
+        (y := swish(self, x)).scale = 3
+        return y
+
+    assert vars(patched_copy(Leaf(body))(torch.randn(8, 4))) == {"scale": 3}
+
+
+def test_a_constant_that_needs_a_gradient():
+    model = patched_copy(
+        Leaf(lambda self, x: x.sin() * x + torch.zeros_like(x, requires_grad=True))
+    )
+    assert model(torch.randn(8, 4)).requires_grad
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, x: torch.where(x.abs() > 1, x.sigmoid(), x.tanh()),
+        lambda self, x: (x + 1).sin() * F.softplus(x).detach(),
+    ],
+)
+def test_an_input_that_only_an_unreached_node_saved_may_be_overwritten(body):
+    stock, x = Leaf(body), torch.randn(8, 4)
+    found = [results(each, x, lambda m, h: h.add_(m(h))) for each in (patched_copy(stock), stock)]
+    assert_matches(*found)
+
+
+def test_a_wrapped_forward_in_a_class_that_copies_itself():
+    class Copying(Leaf):
+        def __deepcopy__(self, memo):
+            twin = memo[id(self)] = object.__new__(type(self))
+            for name, value in vars(self).items():
+                vars(twin)[name] = copy.deepcopy(value, memo)
+            return twin
+
+    model, x = Copying(swish), torch.randn(8, 4)
+    nonlin.patch(model)
+    model.inner, model.forward = model.forward, MethodType(lambda m, x: 2 * m.inner(x), model)
+    twin = copy.deepcopy(model)
+    twin.alpha.data += 1
+    torch.testing.assert_close(twin(x), 2 * swish(twin, x))
+
+
+def test_a_forward_that_is_bound_to_another_module():
+    model, other, x = patched_copy(Leaf(swish)), Leaf(swish), torch.randn(8, 4)
+    other.forward = MethodType(model.forward.__func__, other)
+    nonlin.patch(other)
+    torch.testing.assert_close(other(x), swish(other, x))
 
 
 def test_a_class_with_its_own_setattr():

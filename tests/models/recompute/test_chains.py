@@ -68,6 +68,12 @@ def writes_through_data(self, h):
     return y
 
 
+def writes_inside_vmap(self, h):
+    y = h.sin()
+    torch.vmap(lambda row: (y.data.mul_(2), row)[1])(h)
+    return y
+
+
 # What lies between two linear layers, and how many tensors of its size are freed.
 CHAINS = {
     "inline gelu": (lambda self, h: F.gelu(h), None, 1),
@@ -91,6 +97,7 @@ CHAINS = {
     "max": (lambda self, h: h.sin().double().max().float().expand(h.shape), None, 2),
     "topk": (lambda self, h: torch.where((y := h.sin()) >= y.topk(4)[0][:, -1:], y, 0), None, 1),
     "inference": (picks_in_inference_mode, None, 1),
+    "data inside vmap": (writes_inside_vmap, None, 0),
     "data": (writes_through_data, None, 0),
 }
 

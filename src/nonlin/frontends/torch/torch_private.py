@@ -85,6 +85,7 @@ map_instances = _find("utils._pytree.tree_map_only", _STOCK)
 _global_hooks = _find("nn.modules.module._global_backward_hooks", _STOCK)
 _find("nn.Module._get_backward_hooks", _STOCK)
 _swap = _find("_C._swap_tensor_impl", _STOCK)
+is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", _STOCK)
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _STOCK)  # in this backward
 # A getter and a setter each. The public setters raise after `disable_global_flags`.
 LIBRARY_SWITCHES = [
@@ -175,10 +176,9 @@ def make_wrapper(
 
 
 def swap_tensors(first: Tensor, second: Tensor) -> None:
-    """Each object turns into the other, graph and all. The public one refuses a tensor in use."""
+    """Swap all but their Python attributes. The public function refuses a tensor in use."""
     _swap(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
-    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
 
 
 def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:

@@ -85,7 +85,7 @@ class Capture(TorchFunctionMode):
                 self.left = self.left or reason
             elif not self._tape.is_undisturbed():
                 self._hand_over(_CANNOT_FOLLOW)
-            elif last := deferred_of(results[0]):
+            elif (last := deferred_of(results[0])) and not lazy.has_attributes(results[0]):
                 results.clear()  # which leaves no lazy tensor alive, unless forward has kept one
                 return self._finish(last)
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def step_result(term: Term, device: torch.device) -> StepResult:
     key = term.step, _setting(device), *kinds, *term.numbers  # PyTorch refuses some numbers
     if known := _results.get(key):
         return known
-    with _trial(Tensor.detach):
+    with _trial():
         pairs = zip(term.operands, kinds, strict=True)
         samples = [_sample(t, device).requires_grad_(kind[2]).clone() for t, kind in pairs]
         made = term.step.call(term.step.function, samples, term.numbers)
@@ -82,11 +82,11 @@ def profile(chain: Chain, shape: Sequence[int], device: torch.device) -> SavedTe
 def _try(
     chain: Chain, full: list[bool], needs: list[bool], device: torch.device
 ) -> SavedTensorProfile:
-    saved: list[Tensor] = []
+    saved: list[Tensor] = []  # only what backward reads: it may never reach some nodes
 
     def note(tensor: Tensor) -> Tensor:
-        saved.append(tensor.detach())
-        return saved[-1]
+        saved.append(tensor)
+        return tensor
 
     with _trial(note):
         leaves = [
@@ -96,11 +96,11 @@ def _try(
         values, supply = {~index: each for index, each in enumerate(given)}, iter(chain.numbers)
         for index, (step, _, operands) in enumerate(chain.lines):
             result = values[index] = step.call(step.function, map(values.get, operands), supply)
+        if result.requires_grad:
+            result.sum().backward()
         sizes = {each.data_ptr(): each.itemsize for each in saved if each.shape == result.shape}
         kept = tuple(t is not result and any(t.is_set_to(s) for s in saved) for t in given)
         sizes.pop(result.data_ptr(), None)
-        if result.requires_grad:
-            result.sum().backward()
         reached = tuple(each.grad is not None for each in leaves)
     return SavedTensorProfile(reached, kept, sum(sizes.values()))
 
@@ -108,26 +108,26 @@ def _try(
 @cache
 def clamps_as_we_do() -> bool:
     """Releases of PyTorch differ in clamp's gradient at a bound."""
-    with _trial(Tensor.detach):
+    with _trial():
         x = torch.zeros((), requires_grad=True, device="cpu")
         return bool(torch.autograd.grad(x.clamp(0, 1), x)[0] == 1)
 
 
-def _sample(like: Any, device: torch.device, side: int = 2) -> Tensor:
+def _sample(like: Tensor, device: torch.device, side: int = 2) -> Tensor:
     """It is transposed, to show whether a result follows its operand's layout."""
     shape, strides = ((side, side), (1, side)) if like.shape else ((), ())
     return torch.empty_strided(shape, strides, dtype=like.dtype, device=device).fill_(1)
 
 
 @contextmanager
-def _trial(pack: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def _trial(unpack: Callable[[Tensor], Tensor] = Tensor.detach) -> Iterator[None]:
     try:
         with unobserved(), torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
                 yield
     except (RuntimeError, TypeError) as error:
         raise LeftAlone(f"a trial of its steps raised: {error}") from error
 
 
-def _setting(device: torch.device) -> tuple[Any, ...]:
+def _setting(device: torch.device) -> tuple[object, ...]:
     return device.type, autocast_dtype(device), torch.get_default_dtype()

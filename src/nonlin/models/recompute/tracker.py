@@ -27,7 +27,7 @@ from nonlin.models.recompute.sources import (
     exact_copy,
     span_of,
 )
-from nonlin.models.report import Tally
+from nonlin.models.report import Outcome, Tally
 from nonlin.models.settings import Settings
 
 PRODUCTS = ("mul", "multiply", "imul")
@@ -73,6 +73,7 @@ class Tracker:
         self.scope, self.is_paused = scope, False
         self.has_work = False  # whether the pass had a product or an activation function
         self.gates = 0  # how many products were given an activation's output
+        self.fused: list[str] = []  # the name of each activation function that got a kernel
         self.tally: Tally = []
         self._planner = Planner(may_copy=scope is Scope.EVERYTHING)
         self._sources: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
@@ -179,10 +180,10 @@ class Tracker:
         is_wanted = (self.scope is Scope.EVERYTHING or is_gate) and saved.is_floating_point()
         if plan := is_wanted and self._planner.plan_for(source):
             if not plan.has_savers:
-                self.tally.append(("dropped", plan.describe(), source.nbytes))
+                self.tally.append((Outcome.DROPPED, plan.describe(), source.nbytes))
             return DroppedTensor(saved, plan, source.version)
         source.is_kept = True
-        self.tally.append(("kept", f"for {saver}", source.nbytes))
+        self.tally.append((Outcome.KEPT, f"for {saver}", source.nbytes))
         return None
 
 

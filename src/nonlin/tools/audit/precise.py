@@ -79,7 +79,8 @@ def _library(mp: Any) -> Library:
         "floor": whole(mp.floor),
         "rint": whole(mp.nint),
         "div": divide,
-        **{name: getattr(mp, name) for name in ("sqrt", "log", "log1p", "atan")},
+        **{name: getattr(mp, name) for name in ("sqrt", "log", "log1p", "log10", "atan")},
+        "log2": lambda x: mp.log(x, 2),
     }
     return {
         **{name: real(function) for name, function in functions.items()},
