@@ -25,7 +25,7 @@ class Fit:
     function: Callable
     weight: Callable  # turns the polynomial's error into the relative error of the result
     intervals: tuple  # for float32 and float64
-    terms: tuple[int, ...]  # one number only, for the rough lowerings of 16-bit kernels
+    terms: tuple[int, ...]  # one number only, for the low-precision lowerings of 16-bit kernels
 
 
 def mills(v):
@@ -34,7 +34,7 @@ def mills(v):
     return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + 4)
 
 
-def rough_mills(v):
+def low_precision_mills(v):
     """It also makes up for the rounding of the exponential's rate."""
     ratio, rate = v + mp.mpf("0.375"), 1 / mp.log(2)
     return mills(v) * 2 ** ((FLOAT32.round(float(rate)) - rate) * 8 * (ratio / (1 - ratio)) ** 2)
@@ -107,15 +107,15 @@ FITS = [
         (10, 23),
     ),
     Fit(
-        "ROUGH_MILLS",
+        "LOW_PRECISION_MILLS",
         "MILLS, beside an exponential whose rate is one float",
-        rough_mills,
+        low_precision_mills,
         lambda v: 1 / mills(v),
         ((-0.375, 14 / 18 - 0.375),),
         (9,),
     ),
     Fit(
-        "ROUGH_EXP2",
+        "LOW_PRECISION_EXP2",
         "EXP2",
         lambda r: (2**r - 1) / r,
         lambda r: abs(r) / 2**r,
@@ -206,7 +206,7 @@ def render() -> str:
         "from nonlin.dtypes import FLOAT32, FLOAT64",
     ]
     for fit in FITS:
-        lines += ["", f"# {fit.meaning}", f"{fit.name} = {{"]
+        lines += ["", f"# {fit.decomposition}", f"{fit.name} = {{"]
         for dtype in (FLOAT32, FLOAT64)[: len(fit.terms)]:
             coefficients, error = solve(fit, dtype)
             lines.append(f"    {dtype.name.upper()}: (  # relative error {error:.1e}")

@@ -72,7 +72,7 @@ def test_the_table_of_bounds_is_what_the_audit_enforces():
     rows = re.findall(r"^\| ([a-z].*) \| ([\d.]+) \| (\w+) \|$", section, re.M)
     shown = {name: (value, slope) for names, value, slope in rows for name in names.split(", ")}
     assert shown == {
-        name: (str(each.bound), str(each.slope_bound or "absolute"))
+        name: (str(each.bound), str(each.gradient_bound or "absolute"))
         for name, each in RECORDS.items()
         if not each.factor
     }

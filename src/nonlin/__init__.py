@@ -1,7 +1,7 @@
 """Activation kernels for CPU, CUDA and Metal, each from one short Python function."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nonlin import definitions, ir, ops, tracing
 from nonlin.backends.threads import get_num_threads, set_num_threads
@@ -32,7 +32,7 @@ __all__ = [
 __all__ += definitions.__all__
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # These need PyTorch or the compiler, which `import nonlin` must not load.
     if name == "nn":
         return importlib.import_module("nonlin.nn")

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from nonlin import frontends
 from nonlin.dtypes import parse_dtype
@@ -17,7 +17,7 @@ from nonlin.signatures import OPTIONS, specialise
 from nonlin.utils.caching import cached_property
 from nonlin.utils.extras import require
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=Callable[..., object])
 
 
 class Activation:
@@ -47,11 +47,13 @@ class Activation:
     if TYPE_CHECKING:
 
         def __call__(
-            self, *args: Any, out: Any = None, inplace: bool = False, **kwargs: Any
+            self, *args: object, out: object = None, inplace: bool = False, **kwargs: object
         ) -> Any:
             """Apply it to arrays; the result is of their kind, device, dtype and memory order."""
 
-        def _sort(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
+        def _sort(
+            self, *args: object, **kwargs: object
+        ) -> tuple[tuple[object, ...], tuple[object, ...], dict[str, object]]:
             """(inputs, parameters, any dtype option), from a forward call's arguments."""
 
     def __repr__(self) -> str:
@@ -63,34 +65,33 @@ class Activation:
     def __deepcopy__(self, memo: object) -> Activation:
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """As a function is pickled: by name, or by cloudpickle whole if it cannot be imported."""
         found: Any = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
             found = getattr(found, name, None)
         # Before protocol 4 a dotted name is looked up through its owner, which would recurse.
-        if found is self and (self.__module__ != "__main__" or protocol < 4):
+        if found is self and (self.__module__ != "__main__" or int(protocol) < 4):
             return str(self.__qualname__)
-        function, rule = self._definition.function, self._definition.rule
         if found is self:
-            function, rule = self._function, self._rule
-        return activation, (function,), rule
+            return activation, (self._function,), self._rule
+        return activation, (self._definition.function,), self._definition.rule
 
-    def __setstate__(self, rule: Callable[..., Any]) -> None:
+    def __setstate__(self, rule: Callable[..., object]) -> None:
         self.derivative(rule)
 
     # The decorators took these functions' names, so pickles reach them through these two.
     @cached_property
-    def _function(self) -> Any:
+    def _function(self) -> Callable[..., object] | None:
         return _renamed(self._definition.function, f"{self.__qualname__}._function")
 
     @cached_property
-    def _rule(self) -> Any:
+    def _rule(self) -> Callable[..., object] | None:
         rule = self._definition.rule
         return rule and _renamed(rule, f"{self.__qualname__}._rule")
 
-    def backward(self, dy: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The gradient for an incoming `dy`, followed by the arguments of the forward call.
+    def backward(self, dy: object, /, *args: Any, **kwargs: Any) -> Any:
+        """The gradient for the grad_output `dy`, followed by the arguments of the forward call.
 
         With several inputs, parameters given as arrays included, it is a tuple with one gradient
         for each, summed back to its shape.
@@ -102,20 +103,20 @@ class Activation:
 
     def quantized(
         self,
-        q: Any,
+        q: object,
         /,
         scale: float,
         zero_point: int,
-        *values: Any,
+        *values: object,
         out_scale: float | None = None,
         out_zero_point: int | None = None,
-        out: Any = None,
+        out: object = None,
         inplace: bool = False,
-        **parameters: Any,
+        **parameters: object,
     ) -> Any:
-        """Apply it to int8 or uint8 codes that stand for `(q - zero_point) * scale`.
+        """Apply it to int8 or uint8 values that stand for `(q - zero_point) * scale`.
 
-        The result has codes of the same dtype. Its scale and zero point default to those that
+        The result has the same dtype. Its scale and zero point default to those that
         cover the range of sigmoid, hardsigmoid and tanh, and to the input's for the others.
         The activation's own parameters follow, by position or by name.
         """
@@ -132,7 +133,7 @@ class Activation:
             inplace=inplace,
         )
 
-    def source(self, target: str, dtype: Any, backward: bool = False, **choices: Any) -> str:
+    def source(self, target: str, dtype: object, backward: bool = False, **choices: object) -> str:
         """A self-contained kernel for "cuda", "metal" or "llvm". Its header says how to launch it.
 
         `choices` are values for `Literal` parameters; the others are arguments of the kernel.
@@ -142,7 +143,7 @@ class Activation:
         formula = self._definition.generic_formula(**choices)
         return kernel_source(formula, target, parse_dtype(dtype), backward=backward)
 
-    def module(self, *, inplace: bool = False, **parameters: Any) -> Any:
+    def module(self, *, inplace: bool = False, **parameters: object) -> Any:
         """A module with these parameters, which learns those that are given as parameters."""
         modules = require("nonlin.nn.modules", extra="torch")
         return modules.ActivationModule(self, inplace=inplace, **parameters)
@@ -157,31 +158,33 @@ class Activation:
         vars(self).pop("_rule", None)
         return rule
 
-    def _apply(self, inputs: tuple[Any, ...], parameters: tuple[Any, ...], **options: Any) -> Any:
+    def _apply(
+        self, inputs: tuple[object, ...], parameters: tuple[object, ...], **options: object
+    ) -> Any:
         """A call that the fast path has not taken."""
         definition, values = self._definition, (*inputs, *parameters)
         options = given_options(options)
-        if any(isinstance(each, Value) for each in values):
+        if any(isinstance(value, Value) for value in values):
             if options:
                 raise TypeError(
                     f"{self.__name__}: a definition sees one element at a time, so out, inplace, "
                     "where, dtype and packed inputs have no meaning inside it"
                 )
-            return definition.trace(inputs, parameters)
+            return definition.trace(cast(tuple[Value], inputs), parameters)
         record = frontends.recorder(values)
         if record is not None:
-            names = [each.name for each in (*definition.inputs, *definition.parameters)]
+            names = [parameter.name for parameter in (*definition.inputs, *definition.parameters)]
             named = dict(zip(names[1:], values[1:], strict=True), **options)
             return record(definition.activation, values[:1], named)
         return frontends.dispatch(Action.FORWARD, definition, inputs, parameters, **options)
 
 
-def given_options(options: dict[str, Any]) -> dict[str, Any]:
+def given_options(options: dict[str, object]) -> dict[str, object]:
     """Those that are not at their defaults."""
     return {name: value for name, value in options.items() if value is not OPTIONS.get(name)}
 
 
-def _renamed(function: Any, qualname: str) -> Any:
+def _renamed(function: Callable[..., object], qualname: str) -> FunctionType:
     copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     for name in ("__name__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"):
         setattr(copy, name, getattr(function, name))
@@ -189,7 +192,7 @@ def _renamed(function: Any, qualname: str) -> Any:
     return copy
 
 
-def activation(function: Callable[..., Any]) -> Activation:
+def activation(function: Callable[..., object]) -> Activation:
     """Turn an elementwise formula into forward and backward kernels for every device.
 
     An argument with no default is an array input, and one with a default is a parameter. Write

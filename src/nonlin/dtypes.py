@@ -83,8 +83,8 @@ MASK = DType("mask", 1)
 
 FLOATS = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
 PRECISIONS = FLOATS | {
-    f"{each}_in_float64": DType(f"{each}_in_float64", each.bits, each.digits, each)
-    for each in (FLOAT16, BFLOAT16, FLOAT32)
+    f"{dtype}_in_float64": DType(f"{dtype}_in_float64", dtype.bits, dtype.digits, dtype)
+    for dtype in (FLOAT16, BFLOAT16, FLOAT32)
 }
 
 _SPELLINGS = {

@@ -32,8 +32,8 @@ def specialise(
 ) -> type[T]:
     """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters, options)."""
     own = list(definition.signature.parameters.values())
-    inputs = [each.name for each in definition.inputs]
-    parameters = [each.name for each in definition.parameters]
+    inputs = [parameter.name for parameter in definition.inputs]
+    parameters = [parameter.name for parameter in definition.parameters]
     if first:
         own[0], inputs[0] = own[0].replace(name=first), first
     options = {
@@ -44,12 +44,12 @@ def specialise(
     call = [*own, *options.values()]
     if positional_inplace:
         call.remove(options["inplace"])
-        positional = sum(each.kind is not each.KEYWORD_ONLY for each in own)
+        positional = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in own)
         call.insert(positional, options["inplace"].replace(kind=own[0].kind))
 
     dtype = [options["dtype"]] if "dtype" in options else []
     me = "self"
-    while any(each.name.startswith(me) for each in own):
+    while any(parameter.name.startswith(me) for parameter in own):
         me += "_"
     source = _METHODS.format(
         me=me,
@@ -62,7 +62,7 @@ def specialise(
     )
     scope: dict[str, Any] = {}
     exec(source, globals(), scope)
-    methods = scope["make"]({each.name: each.default for each in call})
+    methods = scope["make"]({parameter.name: parameter.default for parameter in call})
     for method in methods.values():
         method.__qualname__ = definition.name  # Python's own errors then name the activation
     methods["__call__"].__doc__ = definition.function.__doc__
@@ -71,11 +71,13 @@ def specialise(
 
 def _declare(parameters: list[inspect.Parameter], me: str) -> str:
     parts = []
-    for each in parameters:
-        if each.kind is each.KEYWORD_ONLY and "*" not in parts:
+    for parameter in parameters:
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
             parts.append("*")
-        has_default = each.default is not each.empty
-        parts.append(f"{each.name}={me}defaults[{each.name!r}]" if has_default else each.name)
+        has_default = parameter.default is not parameter.empty
+        parts.append(
+            f"{parameter.name}={me}defaults[{parameter.name!r}]" if has_default else parameter.name
+        )
     return ", ".join(parts)
 
 

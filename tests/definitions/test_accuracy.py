@@ -17,7 +17,7 @@ from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.audit.truth import Truth
 from nonlin.tools.catalog import TRIALS, VARIANTS
 
-PIECEWISE_LINEAR = [name for name, each in VARIANTS.items() if each.record.slope_bound == 1]
+PIECEWISE_LINEAR = [name for name, each in VARIANTS.items() if each.record.gradient_bound == 1]
 
 
 def test_every_builtin_has_a_reference():

@@ -22,7 +22,9 @@ from nonlin.tools.audit.inputs import special_values
 from nonlin.tools.catalog import VARIANTS
 
 NAN, INF = np.nan, np.inf
-MOVED_BY_ROUGH_STEPS = {("float16", n) for n in ("gelu", "gelu_tanh", "mish", "quick_gelu", "silu")}
+MOVED_BY_LOW_PRECISION_STEPS = {
+    ("float16", n) for n in ("gelu", "gelu_tanh", "mish", "quick_gelu", "silu")
+}
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -167,7 +169,7 @@ def test_only_nan_gives_nan(variant, dtype):
 @every_unary
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_is_float32_rounded_once(variant, dtype):
-    """Its steps are the float32 kernel's, unless it has rough ones, which the audit bounds."""
+    """Its steps are the float32 kernel's, but for low-precision ones, which the audit bounds."""
     x, dy = all_values(dtype), sample(1 << 16, dtype, specials=True)
     formula, scalars = variant.bound()
     passes = (variant, [x], [x]), (variant.backward, [dy, x], [x, dy])
@@ -179,7 +181,7 @@ def test_16_bit_is_float32_rounded_once(variant, dtype):
                 program.giving(program.results, [FLOAT32]), inputs, scalars
             )
             assert_same_bits(call(*given), unrounded.astype(x.dtype))
-            if (dtype, variant.name) not in MOVED_BY_ROUGH_STEPS:
+            if (dtype, variant.name) not in MOVED_BY_LOW_PRECISION_STEPS:
                 wide = call(*(each.astype(np.float32) for each in given))
                 assert_same_bits(call(*given), wide.astype(x.dtype))
 

@@ -122,7 +122,7 @@ def test_bad_shapes(wrap):
     refused(ValueError, "drop inplace", lambda: nonlin.swiglu(x, dim=0, inplace=True), x)
     refused(TypeError, "write dim=0", lambda: nonlin.swiglu(x, 0))
     refused(ValueError, "1 weight or 3", lambda: nonlin.prelu(x, x[:, 0]))
-    refused(ValueError, "incoming gradient has shape", lambda: nonlin.relu.backward(x, x[0]))
+    refused(ValueError, "grad_output has shape", lambda: nonlin.relu.backward(x, x[0]))
 
 
 WIDER = [np.ones(2, np.longdouble)] * (np.dtype(np.longdouble).itemsize > 8)  # not on every system

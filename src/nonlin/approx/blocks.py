@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from nonlin.approx.coefficients import EXP2, EXP2_DIVISOR, ROUGH_EXP2
+from nonlin.approx.coefficients import EXP2, EXP2_DIVISOR, LOW_PRECISION_EXP2
 from nonlin.dtypes import DType
 from nonlin.ir.graph import node
 from nonlin.ir.value import Operand, Value, apply, as_real, fma, where
@@ -90,7 +90,8 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def bits(op: str, *operands: Value | int) -> Value:
     """An operation on bit patterns."""
     args = (
-        each.node if isinstance(each, Value) else node("integer", attr=each) for each in operands
+        operand.node if isinstance(operand, Value) else node("integer", attr=operand)
+        for operand in operands
     )
     return Value(node(op, *args))
 
@@ -128,10 +129,10 @@ def _rounded_and_rest(x: Value, rate: Sequence[Operand], magic: Operand) -> tupl
     return rounded, r
 
 
-def rough_exp2(dtype: DType, x: Value, rate: Sequence[Operand], shift: int) -> Value:
+def low_precision_exp2(dtype: DType, x: Value, rate: Sequence[Operand], shift: int) -> Value:
     """2^(x rate + shift) within 3 ULP, if that is normal. A NaN does not come through."""
     rounded, r = _rounded_and_rest(x, rate, rounder(dtype, shift - dtype.bias))
-    fraction = bits("to_bits", polynomial(r, [1, *ROUGH_EXP2[dtype]]))
+    fraction = bits("to_bits", polynomial(r, [1, *LOW_PRECISION_EXP2[dtype]]))
     return bits(
         "from_bits", bits("iadd", fraction, bits("shl", bits("to_bits", rounded), dtype.digits - 1))
     )
@@ -147,7 +148,7 @@ def exp2_parts(
 
 def exp2_divisor(dtype: DType, r: Value, scale: float = 1) -> Value:
     """d scale, with 1 + r / d = 2^r. For a caller that divides anyway, it is the shorter way."""
-    curve = polynomial(r * r, [each * scale for each in EXP2_DIVISOR[dtype]])
+    curve = polynomial(r * r, [coefficient * scale for coefficient in EXP2_DIVISOR[dtype]])
     return fma(r, fma(r, curve, -0.5 * scale), float(LOG2_E) * scale)
 
 

@@ -83,7 +83,7 @@ def _far_reduction(dtype: DType, kind: str) -> Routine:
 
 def _or_far(dtype: DType, kind: str, x: Value, near: Value) -> Value:
     is_far = as_condition(abs(x) >= _huge(dtype))
-    return Value(node("rarely", is_far, near.node, x.node, attr=_far_reduction(dtype, kind)))
+    return Value(node("cold", is_far, near.node, x.node, attr=_far_reduction(dtype, kind)))
 
 
 def _minus(dtype: DType, x: Value, n: Value, period: Fraction, parts: int = 3) -> Value:
@@ -172,14 +172,14 @@ atan = Composite("atan", partials=lambda x: [1 / (1 + x * x)], lowering=_lower_a
 # These two have small absolute errors, and take an infinite angle for 0.
 double_sine: Composite = Composite(
     "double_sine",
-    meaning=lambda angle: 2 * sin(_finite(angle)) * cos(_finite(angle)),
+    decomposition=lambda angle: 2 * sin(_finite(angle)) * cos(_finite(angle)),
     partials=lambda angle: [ripple(2, -4, angle)],
     lowering=_lower_double_sine,
 )
 ripple: Composite = Composite(
     "ripple",
     arity=3,
-    meaning=lambda x, gain, angle: x + gain * (sin(_finite(angle)) * sin(_finite(angle))),
+    decomposition=lambda x, gain, angle: x + gain * (sin(_finite(angle)) * sin(_finite(angle))),
     partials=lambda x, gain, angle: [1, ripple(0, 1, angle), gain * double_sine(angle)],
     lowering=_lower_ripple,
 )

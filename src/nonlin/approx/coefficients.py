@@ -192,7 +192,7 @@ MILLS = {
 }
 
 # MILLS, beside an exponential whose rate is one float
-ROUGH_MILLS = {
+LOW_PRECISION_MILLS = {
     FLOAT32: (  # relative error 5.9e-08
         0.9346120357513428,
         -1.6806741952896118,
@@ -207,7 +207,7 @@ ROUGH_MILLS = {
 }
 
 # EXP2
-ROUGH_EXP2 = {
+LOW_PRECISION_EXP2 = {
     FLOAT32: (  # relative error 9.5e-08
         0.6931470036506653,
         0.24022243916988373,

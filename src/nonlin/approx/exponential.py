@@ -59,6 +59,6 @@ expm1 = Composite("expm1", partials=lambda x: [exp(x)], lowering=_lower_expm1)
 
 # Shorter forms that hold for x <= 0 only.
 negative_expm1 = Composite(
-    "negative_expm1", meaning=lambda x: expm1(at_most(x, 0)), lowering=_lower_negative_expm1
+    "negative_expm1", decomposition=lambda x: expm1(at_most(x, 0)), lowering=_lower_negative_expm1
 )
-decay = Composite("decay", arity=2, meaning=lambda a, x: a * exp(x), lowering=_lower_decay)
+decay = Composite("decay", arity=2, decomposition=lambda a, x: a * exp(x), lowering=_lower_decay)

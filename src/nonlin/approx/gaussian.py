@@ -7,14 +7,14 @@ from fractions import Fraction
 
 from nonlin.approx import blocks
 from nonlin.approx.blocks import FAR, HEADROOM, LOWER, SQRT_2, SQRT_2PI, at_most, polynomial
-from nonlin.approx.coefficients import ERF, ERFC_ROOT, MILLS, ROUGH_MILLS
+from nonlin.approx.coefficients import ERF, ERFC_ROOT, LOW_PRECISION_MILLS, MILLS
 from nonlin.approx.exponential import exp
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.ir.composite import Composite
 from nonlin.ir.value import Value, clamp, fma, maximum, where
 
 _DENSITY = float(1 / SQRT_2PI)
-_ERF_SLOPE = float(2 * SQRT_2 / SQRT_2PI)
+_ERF_DERIVATIVE = float(2 * SQRT_2 / SQRT_2PI)
 
 
 def _gauss_parts(dtype: DType, a: Value, rate: Fraction, shift: int) -> tuple[Value, Value]:
@@ -44,9 +44,9 @@ def _bell_parts(dtype: DType, x: Value) -> tuple[Value, Value, Value]:
     return a, *_gauss_parts(dtype, a, Fraction(1), 64)
 
 
-def _lower_erf_slope(dtype: DType, x: Value) -> Value:
+def _lower_erf_derivative(dtype: DType, x: Value) -> Value:
     _, s, q = _bell_parts(dtype, x)
-    return fma(q, _ERF_SLOPE, _ERF_SLOPE) * s * 2.0**-64
+    return fma(q, _ERF_DERIVATIVE, _ERF_DERIVATIVE) * s * 2.0**-64
 
 
 def _upper_tail(dtype: DType, x: Value) -> Value:
@@ -80,16 +80,18 @@ def _lower_product(dtype: DType, x: Value) -> Value:
     return fma(tail, -LOWER, blocks.at_least(x, 0))
 
 
-def _rough_product(dtype: DType, x: Value) -> Value:
+def _low_precision_product(dtype: DType, x: Value) -> Value:
     # The square of a 16-bit value is exact.
     a, line = abs(x), blocks.at_least(x, 0)
-    raised = blocks.rough_exp2(dtype, x * x, [float(-blocks.LOG2_E / 2)], HEADROOM)
+    raised = blocks.low_precision_exp2(dtype, x * x, [float(-blocks.LOG2_E / 2)], HEADROOM)
     t = blocks.over(1, a + 4)
-    g = polynomial(fma(a, t, -0.375), [-LOWER * each for each in ROUGH_MILLS[dtype]])
+    g = polynomial(
+        fma(a, t, -0.375), [-LOWER * coefficient for coefficient in LOW_PRECISION_MILLS[dtype]]
+    )
     return where(a > _reach(dtype), line, fma(a * raised * t, g, line))
 
 
-def _lower_product_slope(dtype: DType, x: Value) -> Value:
+def _lower_product_derivative(dtype: DType, x: Value) -> Value:
     a = abs(x)
     raised = blocks.joined(_gauss_parts(dtype, a, Fraction(1, 2), HEADROOM))
     t, g = _mills_parts(dtype, a)
@@ -101,22 +103,26 @@ def _cdf(x: Value) -> Value:
     return 0.5 * erfc(x * -math.sqrt(0.5))
 
 
-def _product_slope(x: Value) -> Value:
+def _product_derivative(x: Value) -> Value:
     x = clamp(x, -FAR, FAR)
     return _cdf(x) + x * exp(x * x * -0.5) * _DENSITY
 
 
-_erf_slope = Composite(
-    "erf_slope", meaning=lambda x: exp(-(x * x)) * _ERF_SLOPE, lowering=_lower_erf_slope
+_erf_derivative = Composite(
+    "erf_derivative",
+    decomposition=lambda x: exp(-(x * x)) * _ERF_DERIVATIVE,
+    lowering=_lower_erf_derivative,
 )
-erf = Composite("erf", partials=lambda x: [_erf_slope(x)], lowering=_lower_erf)
-erfc = Composite("erfc", partials=lambda x: [-_erf_slope(x)], lowering=_lower_erfc)
+erf = Composite("erf", partials=lambda x: [_erf_derivative(x)], lowering=_lower_erf)
+erfc = Composite("erfc", partials=lambda x: [-_erf_derivative(x)], lowering=_lower_erfc)
 
-_slope = Composite("x_times_cdf_slope", meaning=_product_slope, lowering=_lower_product_slope)
+_derivative = Composite(
+    "x_times_cdf_derivative", decomposition=_product_derivative, lowering=_lower_product_derivative
+)
 x_times_normal_cdf = Composite(
     "x_times_normal_cdf",
-    meaning=lambda x: maximum(x, -FAR) * _cdf(x),
-    partials=lambda x: [_slope(x)],
+    decomposition=lambda x: maximum(x, -FAR) * _cdf(x),
+    partials=lambda x: [_derivative(x)],
     lowering=_lower_product,
-    rough=_rough_product,
+    low_precision=_low_precision_product,
 )

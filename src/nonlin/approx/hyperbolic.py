@@ -41,14 +41,18 @@ def _atanh(x: Value) -> Value:
     return _odd(x, where(abs(x) > 1, math.nan, 0.5 * log1p(2 * abs(x) / (1 - abs(x)))))
 
 
-sinh: Composite = Composite("sinh", meaning=_sinh, partials=lambda x: [cosh(x)], overrides=True)
-cosh: Composite = Composite("cosh", meaning=_cosh, partials=lambda x: [sinh(x)], overrides=True)
+sinh: Composite = Composite(
+    "sinh", decomposition=_sinh, partials=lambda x: [cosh(x)], overrides=True
+)
+cosh: Composite = Composite(
+    "cosh", decomposition=_cosh, partials=lambda x: [sinh(x)], overrides=True
+)
 asinh = Composite(
     "asinh",
-    meaning=_asinh,
+    decomposition=_asinh,
     partials=lambda x: [1 / where(abs(x) > _HUGE, abs(x), sqrt(1 + x * x))],
     overrides=True,
 )
 atanh = Composite(
-    "atanh", meaning=_atanh, partials=lambda x: [1 / ((1 - x) * (1 + x))], overrides=True
+    "atanh", decomposition=_atanh, partials=lambda x: [1 / ((1 - x) * (1 + x))], overrides=True
 )

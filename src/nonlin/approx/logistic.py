@@ -1,4 +1,4 @@
-"""sigmoid, tanh and softplus, with slopes that are right in both tails."""
+"""sigmoid, tanh and softplus, with derivatives that are right in both tails."""
 
 from __future__ import annotations
 
@@ -52,13 +52,13 @@ def _bell(rate: int) -> Composite:
         result = raised * rate**2 / raised_square(raised)
         return where(abs(x) > blocks.tail_limit(dtype) / rate, 0, result)
 
-    def meaning(x: Value) -> Value:
+    def decomposition(x: Value) -> Value:
         root = root_of_decay(rate * x)
         return _square(rate * root / (1 + root * root))
 
     bell: Composite = Composite(
         f"bell({rate})",
-        meaning=meaning,
+        decomposition=decomposition,
         partials=lambda x: [bell(x) * tanh(x * (rate / 2)) * -rate],
         lowering=lowering,
     )
@@ -98,29 +98,29 @@ def _lower_softplus(dtype: DType, x: Value) -> Value:
     return blocks.at_least(x, 0) + log1p_near_zero(dtype, e)
 
 
-def _rough_softplus(dtype: DType, x: Value) -> Value:
-    e = blocks.rough_exp2(dtype, abs(x), blocks.split(dtype, -LOG2_E), 0)
+def _low_precision_softplus(dtype: DType, x: Value) -> Value:
+    e = blocks.low_precision_exp2(dtype, abs(x), blocks.split(dtype, -LOG2_E), 0)
     line = blocks.at_least(x, 0)
     return where(abs(x) < blocks.normal_limit(dtype) - 0.1, line + log1p_near_zero(dtype, e), line)
 
 
-_sigmoid_slope = _bell(1)
-tanh_slope = _bell(2)
+_sigmoid_derivative = _bell(1)
+tanh_derivative = _bell(2)
 
-sigmoid = Composite("sigmoid", partials=lambda x: [_sigmoid_slope(x)], lowering=_lower_sigmoid)
-tanh = Composite("tanh", partials=lambda x: [tanh_slope(x)], lowering=_lower_tanh)
+sigmoid = Composite("sigmoid", partials=lambda x: [_sigmoid_derivative(x)], lowering=_lower_sigmoid)
+tanh = Composite("tanh", partials=lambda x: [tanh_derivative(x)], lowering=_lower_tanh)
 softplus = Composite(
     "softplus",
     # Not with abs(x), which a framework would differentiate to 0 at 0.
-    meaning=lambda x: maximum(x, 0) + log1p(exp(where(x > 0, -x, x))),
+    decomposition=lambda x: maximum(x, 0) + log1p(exp(where(x > 0, -x, x))),
     partials=lambda x: [sigmoid(x)],
     lowering=_lower_softplus,
-    rough=_rough_softplus,
+    low_precision=_low_precision_softplus,
 )
 # x - tanh(x), which as written loses every digit near 0.
 tanh_remainder = Composite(
     "tanh_remainder",
-    meaning=_tanh_remainder,
+    decomposition=_tanh_remainder,
     partials=lambda x: [_square(tanh(x))],
     lowering=_lower_tanh_remainder,
 )

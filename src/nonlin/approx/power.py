@@ -32,7 +32,7 @@ def accurate(x: Operand, y: Operand) -> Value:
 
 @cache
 def _whole(n: int) -> Composite:
-    def meaning(x: Value) -> Value:
+    def decomposition(x: Value) -> Value:
         result = Value(ONE)
         for bit in f"{abs(n):b}":
             result = result * result * x if bit == "1" else result * result
@@ -42,7 +42,7 @@ def _whole(n: int) -> Composite:
         # The chain rule would meet 0 times infinity wherever one of the products overflows.
         return [n * _whole(n)(x) / x if n < 0 else n and n * _whole(n - 1)(x)]
 
-    return Composite(f"power {n}", meaning=meaning, partials=partials)
+    return Composite(f"power {n}", decomposition=decomposition, partials=partials)
 
 
 def _raised(dtype: DType, x: Value, y: Value, y_low: Value | None = None) -> Value:
@@ -78,8 +78,8 @@ def _partials(x: Value, y: Value) -> list[Value]:
 
 real_power: Composite = Composite("pow", arity=2, partials=_partials, lowering=_raised)
 _derivative = Composite(
-    "pow_slope",
+    "pow_derivative",
     arity=2,
-    meaning=lambda x, y: where(y == 0, 0, y * real_power(x, y - 1)),
+    decomposition=lambda x, y: where(y == 0, 0, y * real_power(x, y - 1)),
     lowering=_lower_derivative,
 )

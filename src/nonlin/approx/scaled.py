@@ -15,9 +15,9 @@ from nonlin.approx.logistic import (
     sigmoid,
     softplus,
     tanh,
+    tanh_derivative,
     tanh_parts,
     tanh_remainder,
-    tanh_slope,
 )
 from nonlin.dtypes import DType
 from nonlin.ir.composite import Composite
@@ -52,7 +52,7 @@ def _product_decay(dtype: DType, x: Value, factor: Value) -> Value:
 def _raised_log1p(dtype: DType, raised: Value) -> Value:
     s = over(raised, raised + 2 * RAISE)
     z = s * s
-    series = polynomial(z, [each * RAISE for each in ATANH[dtype]])
+    series = polynomial(z, [coefficient * RAISE for coefficient in ATANH[dtype]])
     return fma(s, fma(z, series, -raised), raised)
 
 
@@ -61,8 +61,8 @@ def _lower_softplus(dtype: DType, x: Value, beta: Value, inverse: Value) -> Valu
     return fma(logarithm, inverse * LOWER, where(beta * x > 0, x, 0))
 
 
-def _rough_softplus(dtype: DType, x: Value, beta: Value, inverse: Value) -> Value:
-    raised = blocks.rough_exp2(dtype, abs(x), _decay_rate(dtype, beta), HEADROOM)
+def _low_precision_softplus(dtype: DType, x: Value, beta: Value, inverse: Value) -> Value:
+    raised = blocks.low_precision_exp2(dtype, abs(x), _decay_rate(dtype, beta), HEADROOM)
     line = where(beta * x <= 0, 0, x)
     curved = fma(_raised_log1p(dtype, raised), inverse * LOWER, line)
     # The product with 0 lets a NaN beta through.
@@ -102,14 +102,14 @@ def _gated(x: Value, factor: Value) -> Value:
     )
 
 
-def _gated_slope(x: Value, factor: Value) -> Value:
+def _gated_derivative(x: Value, factor: Value) -> Value:
     u = clamp(factor * x, -FAR, FAR)
     root = root_of_decay(u)
     e = root * root
     return where(u > 0, 1 + e * (1 + u), (e + (1 + u)) * root * root) / ((1 + e) * (1 + e))
 
 
-def _lower_gated_slope(dtype: DType, x: Value, factor: Value) -> Value:
+def _lower_gated_derivative(dtype: DType, x: Value, factor: Value) -> Value:
     raised, v = _product_decay(dtype, x, factor), where(abs(factor * x) > FAR, 0, fma(factor, x, 1))
     numerator = where(factor * x < 0, raised * fma(raised, LOWER, v), fma(raised, v, RAISE))
     return over(numerator, raised_square(raised))
@@ -117,7 +117,10 @@ def _lower_gated_slope(dtype: DType, x: Value, factor: Value) -> Value:
 
 def _gated_partials(x: Value, factor: Value) -> list[Value]:
     held = where(abs(factor * x) > FAR, 0, x)
-    return [_gated_slope_of(x, factor), held * held * tanh_slope(factor * held * 0.5) * 0.25]
+    return [
+        _gated_derivative_of(x, factor),
+        held * held * tanh_derivative(factor * held * 0.5) * 0.25,
+    ]
 
 
 def _lower_exp_of_ratio(dtype: DType, x: Value, divisor: Value) -> Value:
@@ -141,7 +144,7 @@ def _lower_relaxed(dtype: DType, x: Value, alpha: Value) -> Value:
     )
 
 
-def _rough_relaxed(dtype: DType, x: Value, alpha: Value) -> Value:
+def _low_precision_relaxed(dtype: DType, x: Value, alpha: Value) -> Value:
     # At half size, since 2^n overflows before the result does.
     alpha = _invertible(dtype, alpha)
     u = x * (1 / alpha)
@@ -175,7 +178,7 @@ def _lower_capped(dtype: DType, x: Value, cap: Value) -> Value:
     return blocks.with_sign_of(dtype, where(a > end, size, curved), x)
 
 
-def _lower_capped_slope(dtype: DType, x: Value, cap: Value) -> Value:
+def _lower_capped_derivative(dtype: DType, x: Value, cap: Value) -> Value:
     raised = _ratio_decay(dtype, x, cap)
     return 4 * raised / raised_square(raised)
 
@@ -183,7 +186,10 @@ def _lower_capped_slope(dtype: DType, x: Value, cap: Value) -> Value:
 def _capped_partials(x: Value, cap: Value) -> list[Value]:
     u = clamp(x / cap, -FAR, FAR)
     near = u * tanh(u) * tanh(u) - tanh_remainder(u)  # as written below, it would cancel
-    return [_capped_slope(x, cap), where(abs(u) < 1, near, tanh(u) - u * _capped_slope(x, cap))]
+    return [
+        _capped_derivative(x, cap),
+        where(abs(u) < 1, near, tanh(u) - u * _capped_derivative(x, cap)),
+    ]
 
 
 def _lower_exp_remainder(dtype: DType, x: Value, gain: Value, slope: Value) -> Value:
@@ -205,49 +211,54 @@ def _exp_remainder(x: Value, gain: Value, slope: Value) -> Value:
 quotient = Composite(
     "quotient",
     arity=3,
-    meaning=lambda a, b, inverse: a / b,
+    decomposition=lambda a, b, inverse: a / b,
     lowering=lambda dtype, a, b, inverse: a / b,
-    rough=lambda dtype, a, b, inverse: a * inverse,
+    low_precision=lambda dtype, a, b, inverse: a * inverse,
 )
 sigmoid_of_product = Composite(
-    "sigmoid_of_product", arity=2, meaning=lambda x, k: sigmoid(k * x), lowering=_lower_sigmoid
+    "sigmoid_of_product",
+    arity=2,
+    decomposition=lambda x, k: sigmoid(k * x),
+    lowering=_lower_sigmoid,
 )
 # log(1 + exp(beta x)) / beta. The third argument is 1 / beta, and the second's partial covers it.
 softplus_of_product = Composite(
     "softplus_of_product",
     arity=3,
-    meaning=_softplus,
+    decomposition=_softplus,
     partials=_softplus_partials,
     lowering=_lower_softplus,
-    rough=_rough_softplus,
+    low_precision=_low_precision_softplus,
 )
-_gated_slope_of = Composite(
-    "gated_slope", arity=2, meaning=_gated_slope, lowering=_lower_gated_slope
+_gated_derivative_of = Composite(
+    "gated_derivative", arity=2, decomposition=_gated_derivative, lowering=_lower_gated_derivative
 )
 # x sigmoid(factor x)
-gated = Composite("gated", arity=2, meaning=_gated, partials=_gated_partials, lowering=_lower_gated)
+gated = Composite(
+    "gated", arity=2, decomposition=_gated, partials=_gated_partials, lowering=_lower_gated
+)
 exp_of_ratio = Composite(
-    "exp_of_ratio", arity=2, meaning=lambda x, d: exp(x / d), lowering=_lower_exp_of_ratio
+    "exp_of_ratio", arity=2, decomposition=lambda x, d: exp(x / d), lowering=_lower_exp_of_ratio
 )
 # alpha expm1(x / alpha)
 relaxed = Composite(
     "relaxed",
     arity=2,
-    meaning=lambda x, alpha: alpha * expm1(x / alpha),
+    decomposition=lambda x, alpha: alpha * expm1(x / alpha),
     partials=_relaxed_partials,
     lowering=_lower_relaxed,
-    rough=_rough_relaxed,
+    low_precision=_low_precision_relaxed,
 )
-_capped_slope = Composite(
-    "capped_slope",
+_capped_derivative = Composite(
+    "capped_derivative",
     arity=2,
-    meaning=lambda x, cap: tanh_slope(x / cap),
-    lowering=_lower_capped_slope,
+    decomposition=lambda x, cap: tanh_derivative(x / cap),
+    lowering=_lower_capped_derivative,
 )
 capped = Composite(
     "capped",
     arity=2,
-    meaning=lambda x, cap: cap * tanh(x / cap),
+    decomposition=lambda x, cap: cap * tanh(x / cap),
     partials=_capped_partials,
     lowering=_lower_capped,
 )
@@ -255,7 +266,7 @@ capped = Composite(
 exp_remainder: Composite = Composite(
     "exp_remainder",
     arity=3,
-    meaning=_exp_remainder,
+    decomposition=_exp_remainder,
     partials=lambda x, gain, slope: [gain * expm1(x) + slope, exp_remainder(x, 1, 0), x],
     lowering=_lower_exp_remainder,
 )

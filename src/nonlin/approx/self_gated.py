@@ -20,7 +20,7 @@ _SATURATED = 21.0  # exp(-2 x) is lost beside 1 from here on, and exp(4 x) is st
 
 
 class _SigmoidGate:
-    """sigmoid(u), with u = linear x + cubic x^3."""
+    """A gate of the form sigmoid(u), with u = linear x + cubic x^3."""
 
     def __init__(self, linear: Fraction, cubic: Fraction) -> None:
         self.linear = linear
@@ -58,7 +58,7 @@ class _SigmoidGate:
         root = root_of_decay(held * self._rate(held))
         return where(x > 0, x, held * root * root) / (1 + root * root)
 
-    def slope(self, x: Value) -> Value:
+    def derivative(self, x: Value) -> Value:
         x = clamp(x, -FAR, FAR)
         root, v = root_of_decay(x * self._rate(x)), 1 + x * self._rate(x, 3)
         e = root * root
@@ -70,7 +70,7 @@ class _SigmoidGate:
         result = where(x < -self._reaching(blocks.tail_limit(dtype)), 0, result)
         return where(x > self._reaching(blocks.saturation(dtype)), x, result)
 
-    def lower_slope(self, dtype: DType, x: Value) -> Value:
+    def lower_derivative(self, dtype: DType, x: Value) -> Value:
         # With e = exp(-|u|) and v = 1 + x u': e (e + v) / (1 + e)^2 below 0, else (1 + e v) / ...
         x = at_most(x, self._reaching(blocks.saturation(dtype)))
         raised = joined(self._exp_parts(dtype, abs(x), HEADROOM))
@@ -84,11 +84,13 @@ def x_times_sigmoid(linear: Fraction | int, cubic: Fraction | int = 0) -> Compos
     """x sigmoid(linear x + cubic x^3), for exact positive constants."""
     gate = _SigmoidGate(Fraction(linear), Fraction(cubic))
     name = f"x_times_sigmoid({float(linear)}, {float(cubic)})"
-    slope = Composite(f"slope of {name}", meaning=gate.slope, lowering=gate.lower_slope)
+    derivative = Composite(
+        f"derivative of {name}", decomposition=gate.derivative, lowering=gate.lower_derivative
+    )
     return Composite(
         name,
-        meaning=gate.product,
-        partials=lambda x: [slope(x)],
+        decomposition=gate.product,
+        partials=lambda x: [derivative(x)],
         lowering=gate.lower_product,
     )
 
@@ -110,7 +112,7 @@ def _tanh_softplus(x: Value) -> Value:
     return where(x > _SATURATED, x, held * root * ((e + 2) / (e * (e + 2) + 2)) * root)
 
 
-def _tanh_softplus_slope(x: Value) -> Value:
+def _tanh_softplus_derivative(x: Value) -> Value:
     x = clamp(x, -FAR, _SATURATED)
     root = exp(x * 0.5)
     e = root * root
@@ -118,7 +120,7 @@ def _tanh_softplus_slope(x: Value) -> Value:
     return where(x >= _SATURATED, 1, root * (w / (d * d)) * root)
 
 
-def _lower_tanh_softplus_slope(dtype: DType, x: Value) -> Value:
+def _lower_tanh_softplus_derivative(dtype: DType, x: Value) -> Value:
     # With e = exp(x) and n = e (e + 2): e (e^3 + 4 e^2 + (4 x + 6) e + 4 x + 4) / (n + 2)^2.
     x = at_most(x, blocks.saturation(dtype) / 2)
     raised = joined(exp_parts(dtype, x, 1, HEADROOM))
@@ -129,14 +131,14 @@ def _lower_tanh_softplus_slope(dtype: DType, x: Value) -> Value:
     return where(x < -blocks.tail_limit(dtype), 0, result)
 
 
-_slope = Composite(
-    "x_times_tanh_softplus_slope",
-    meaning=_tanh_softplus_slope,
-    lowering=_lower_tanh_softplus_slope,
+_derivative = Composite(
+    "x_times_tanh_softplus_derivative",
+    decomposition=_tanh_softplus_derivative,
+    lowering=_lower_tanh_softplus_derivative,
 )
 x_times_tanh_softplus = Composite(
     "x_times_tanh_softplus",
-    meaning=_tanh_softplus,
-    partials=lambda x: [_slope(x)],
+    decomposition=_tanh_softplus,
+    partials=lambda x: [_derivative(x)],
     lowering=_lower_tanh_softplus,
 )

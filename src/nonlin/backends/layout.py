@@ -12,7 +12,7 @@ Ints = tuple[int, ...]
 
 
 class View(NamedTuple):
-    """How an array lies in memory. Strides are in bytes, and `size` is that of an element."""
+    """An array's layout in memory. Strides are in bytes, and `size` is that of an element."""
 
     shape: Ints
     strides: Ints
@@ -48,7 +48,7 @@ def broadcast_shape(name: str, shapes: Sequence[Sequence[int]]) -> Ints:
             if result[axis] == 1:
                 result[axis] = extent
             elif extent not in (1, result[axis]):
-                listed = " and ".join(str(tuple(each)) for each in shapes)
+                listed = " and ".join(str(tuple(shape)) for shape in shapes)
                 raise ValueError(f"{name}: the shapes {listed} do not broadcast")
     return tuple(result)
 

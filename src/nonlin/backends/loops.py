@@ -30,6 +30,8 @@ Words: TypeAlias = "ctypes.Array[ctypes.c_int64]"
 
 
 class LoopsField(IntEnum):
+    """The words at the head of a launch's loops."""
+
     COUNT = 0  # of elements; never 0
     DEPTH = 1  # the number of loops
     OPERANDS = 2
@@ -39,6 +41,8 @@ class LoopsField(IntEnum):
 
 
 class OperandField(IntEnum):
+    """The words of one operand in a launch's loops."""
+
     ADDRESS = 0
     SIZE = 1  # of an element
     DENSE = 2  # whether the loops visit its elements one after another
@@ -192,9 +196,9 @@ class Loops(NamedTuple):
         records = [words[at : at + OperandField.STRIDES + depth] for at in starts]
         return cls(
             tuple(words[LoopsField.SHAPE : LoopsField.SHAPE + depth]),
-            tuple(tuple(each[OperandField.STRIDES :]) for each in records),
-            tuple(each[OperandField.SIZE] for each in records),
-            tuple(each[OperandField.ADDRESS] for each in records),
+            tuple(tuple(record[OperandField.STRIDES :]) for record in records),
+            tuple(record[OperandField.SIZE] for record in records),
+            tuple(record[OperandField.ADDRESS] for record in records),
             steps,
         )
 

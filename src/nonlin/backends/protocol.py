@@ -14,7 +14,7 @@ Launch = Callable[..., None]
 
 
 class Backend(Protocol):
-    """One place where kernels run: a team of threads, or a GPU and its queue."""
+    """One place where kernels run: a thread pool, or a GPU and its queue."""
 
     @staticmethod
     def source(program: Program) -> str:

@@ -1,9 +1,9 @@
 """How outputs that are broadcast are summed, on any back end, with no array of all their terms.
 
-A summing launch is elementwise over its *kept* loops, and for each of their elements takes a fixed
-number of steps through its *serial* loops. No two threads share a sum, so there are no atomics and
-the order never varies. An output that this does not finish becomes a much smaller array of partial
-sums, which the next stage takes in the same way. Each stage rounds once.
+A launch is elementwise over its parallel axes, and for each of their elements takes a fixed number
+of steps along its reduction axes. No two threads share a sum, so there are no atomics and the order
+never varies. An output that this does not finish becomes a much smaller array of partial sums,
+which the next stage takes in the same way. Each stage rounds once.
 """
 
 from __future__ import annotations
@@ -18,17 +18,19 @@ from nonlin.backends.loops import Loops
 # Steps in one launch. More would leave fewer threads. Every device takes as many, for equal bits.
 _MOST = 128
 _ENOUGH = 32  # steps, after which an array of partial sums is small beside the input
-_ROW = 256  # kept elements side by side, below which a row is slow to start
+_ROW = 256  # parallel elements side by side, below which a row is slow to start
 _SMALL = 1 << 14  # elements, of which any temporary array is harmless
 
 
 class Axis(NamedTuple):
+    """One loop of a reduction."""
+
     extent: int
     strides: dict[int, int]  # for each array, by its place in the schedule; 0 if it is left out
 
 
 class Cut(NamedTuple):
-    """A kept axis that was cut from a serial one, and what does not divide evenly."""
+    """A parallel axis that was cut from a reduction axis, and what does not divide evenly."""
 
     axis: int
     full: int  # its elements that take every step
@@ -36,7 +38,10 @@ class Cut(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Arrays are numbered: the inputs, the outputs, and then the arrays of partial sums."""
+    """One pass of a reduction.
+
+    Arrays are numbered: the inputs, the outputs, and then the arrays of partial sums.
+    """
 
     results: Ints | None  # which of the formula's outputs it works out; None to add up its input
     inputs: Ints
@@ -46,7 +51,9 @@ class Stage(NamedTuple):
 
 
 class Schedule:
-    """`partials` has the length of each array of partial sums, whose elements have `partial_size`.
+    """The stages that sum some outputs, found from shapes and strides alone.
+
+    `partials` has the length of each array of partial sums, whose elements have `partial_size`.
 
     A mask's view has a size of 1, and strides in bits.
     """
@@ -85,26 +92,29 @@ class Schedule:
         inputs: Ints,
         outputs: list[int],
     ) -> None:
-        serial, kept, cut = _choose_steps(axes, common)
+        reduced, parallel, cut = _choose_steps(axes, common)
         written, later = [], []
         for place in outputs:
-            if _spread(kept, place):
-                partial = self._new_partial(kept)
+            if _spread(parallel, place):
+                partial = self._new_partial(parallel)
                 later.append((partial, place))
             written.append(later[-1][0] if later and later[-1][1] == place else place)
         operands = (*inputs, *written)
-        launches = [self._loops(operands, *piece) for piece in _pieces(serial, kept, cut)]
+        launches = [self._loops(operands, *piece) for piece in _pieces(reduced, parallel, cut)]
         sums = tuple(bool(_spread(axes, place)) for place in outputs)
         self.stages.append(Stage(results, inputs, tuple(written), sums, launches))
         for partial, place in later:
             rest = _merged(
-                [Axis(n, {each: by[each] for each in (partial, place)}) for n, by in kept]
+                [
+                    Axis(n, {operand: by[operand] for operand in (partial, place)})
+                    for n, by in parallel
+                ]
             )
             self._add(rest, _spread(rest, place), None, (partial,), [place])
 
-    def _new_partial(self, kept: list[Axis]) -> int:
+    def _new_partial(self, parallel: list[Axis]) -> int:
         place, count = len(self._sizes), 1
-        for axis in kept:
+        for axis in parallel:
             axis.strides[place] = count * self._partial_size
             count *= axis.extent
         self._sizes.append(self._partial_size)
@@ -112,16 +122,16 @@ class Schedule:
         return place
 
     def _loops(
-        self, operands: Ints, serial: list[Axis], kept: list[Axis], start: dict[int, int]
+        self, operands: Ints, reduced: list[Axis], parallel: list[Axis], start: dict[int, int]
     ) -> Loops:
-        own = [Axis(n, {each: by.get(each, 0) for each in operands}) for n, by in kept]
-        axes = [Axis(len(serial), start), *serial, *(_merged(own) or [Axis(1, {})])]
+        own = [Axis(n, {place: by.get(place, 0) for place in operands}) for n, by in parallel]
+        axes = [Axis(len(reduced), start), *reduced, *(_merged(own) or [Axis(1, {})])]
         return Loops(
             tuple(axis.extent for axis in axes),
-            tuple(tuple(axis.strides.get(each, 0) for axis in axes) for each in operands),
-            tuple(self._sizes[each] for each in operands),
+            tuple(tuple(axis.strides.get(place, 0) for axis in axes) for place in operands),
+            tuple(self._sizes[place] for place in operands),
             (0,) * len(operands),
-            math.prod(axis.extent for axis in serial),
+            math.prod(axis.extent for axis in reduced),
         )
 
 
@@ -152,7 +162,7 @@ def _groups(axes: list[Axis], spread: dict[int, set[int]]) -> list[tuple[list[in
     groups: list[tuple[list[int], set[int]]] = []
     for place in sorted(spread, key=lambda place: size(spread[place])):
         own = spread[place]
-        fitting = [each for each in groups if each[1] == own or size(each[1] & own) >= enough]
+        fitting = [group for group in groups if group[1] == own or size(group[1] & own) >= enough]
         if fitting:
             fitting[0][0].append(place)
             fitting[0][1].intersection_update(own)
@@ -162,11 +172,11 @@ def _groups(axes: list[Axis], spread: dict[int, set[int]]) -> list[tuple[list[in
 
 
 def _choose_steps(axes: list[Axis], common: set[int]) -> tuple[list[Axis], list[Axis], Cut | None]:
-    """(serial axes, kept axes, cut), from the outside in.
+    """(reduction axes, parallel axes, cut), from the outside in.
 
-    One axis may be cut in two: the first serial one, and a kept one.
+    One axis may be cut in two: the first reduction axis, and a parallel one.
     """
-    serial, kept, steps = [], [Axis(n, dict(by)) for n, by in axes], 1
+    reduced, parallel, steps = [], [Axis(n, dict(by)) for n, by in axes], 1
     can_finish = math.prod(axes[index].extent for index in common) <= _MOST
     for index in sorted(common, reverse=True):
         extent, strides = axes[index]
@@ -174,36 +184,36 @@ def _choose_steps(axes: list[Axis], common: set[int]) -> tuple[list[Axis], list[
         if index == 0 and not can_finish:
             room = min(room, max(extent // _ROW, -(-_ENOUGH // steps)))
         if extent <= room:
-            serial.append(kept.pop(index))
+            reduced.append(parallel.pop(index))
             steps *= extent
-        elif room > 1 and index and kept[0].extent >= _ROW and 0 not in common:
-            # Whole rows are kept, so the steps can go through memory in order.
-            serial.append(Axis(room, strides))
-            apart = {each: step * room for each, step in strides.items()}
-            kept[index] = Axis(-(-extent // room), apart)
-            return serial[::-1], kept, Cut(index, *divmod(extent, room))
+        elif room > 1 and index and parallel[0].extent >= _ROW and 0 not in common:
+            # Whole rows stay parallel, so the steps can go through memory in order.
+            reduced.append(Axis(room, strides))
+            apart = {place: step * room for place, step in strides.items()}
+            parallel[index] = Axis(-(-extent // room), apart)
+            return reduced[::-1], parallel, Cut(index, *divmod(extent, room))
         elif room > 1:
             width = -(-extent // room)
             width += -width % 64 if width > 64 else 0
             count = -(-extent // width)
-            serial.append(Axis(count, {each: step * width for each, step in strides.items()}))
-            kept[index] = Axis(width, kept[index].strides)
-            return serial[::-1], kept, Cut(index, extent - (count - 1) * width, count - 1)
-    return serial[::-1], kept, None
+            reduced.append(Axis(count, {place: step * width for place, step in strides.items()}))
+            parallel[index] = Axis(width, parallel[index].strides)
+            return reduced[::-1], parallel, Cut(index, extent - (count - 1) * width, count - 1)
+    return reduced[::-1], parallel, None
 
 
 def _pieces(
-    serial: list[Axis], kept: list[Axis], cut: Cut | None
+    reduced: list[Axis], parallel: list[Axis], cut: Cut | None
 ) -> list[tuple[list[Axis], list[Axis], dict[int, int]]]:
-    """(serial axes, kept axes, where each array starts) for each launch."""
-    if cut is None or cut.full == kept[cut.axis].extent:
-        return [(serial, kept, {})]
+    """(reduction axes, parallel axes, where each array starts) for each launch."""
+    if cut is None or cut.full == parallel[cut.axis].extent:
+        return [(reduced, parallel, {})]
     index, full, steps = cut
-    width, strides = kept[index]
+    width, strides = parallel[index]
 
     def with_extent(extent: int) -> list[Axis]:
-        return [*kept[:index], Axis(extent, strides), *kept[index + 1 :]]
+        return [*parallel[:index], Axis(extent, strides), *parallel[index + 1 :]]
 
-    fewer = [Axis(steps, serial[0].strides), *serial[1:]]
-    start = {each: step * full for each, step in strides.items()}
-    return [(serial, with_extent(full), {}), (fewer, with_extent(width - full), start)]
+    fewer = [Axis(steps, reduced[0].strides), *reduced[1:]]
+    start = {place: step * full for place, step in strides.items()}
+    return [(reduced, with_extent(full), {}), (fewer, with_extent(width - full), start)]

@@ -13,7 +13,7 @@ TARGETS: dict[str, type[Backend]] = {"cuda": Cuda, "metal": Metal, "llvm": Cpu}
 
 
 def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool) -> str:
-    """Backward takes the inputs and then the incoming gradient, and writes a gradient per input."""
+    """Backward takes the inputs and then the grad_output, and writes a gradient per input."""
     if target not in TARGETS:
         raise ValueError(f"unknown target {target!r}; choose from {', '.join(TARGETS)}")
     if backward:

@@ -41,7 +41,7 @@ def container_limits(root: Path, membership: Path) -> list[int]:
     groups = [Path()]
     with suppress(OSError):
         own = [Path(line.partition(":/")[2]) for line in membership.read_text().splitlines()]
-        groups += [group for each in own for group in (each, *each.parents)]
+        groups += [group for path in own for group in (path, *path.parents)]
     limits = []
     for group in set(groups):
         version_1 = [root / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]

@@ -14,7 +14,7 @@ from nonlin.ir.value import Value
     4,
     trials=[{"alpha": 0.25}],
     first=None,
-    slope_bound=None,
+    gradient_bound=None,
     plain=lambda m, x, alpha: x + m.sin(alpha * x) ** 2 / alpha,
 )
 def snake(x: Value, alpha: Scalar = 1.0) -> Value:
@@ -39,7 +39,7 @@ def _(x: Value, alpha: Value) -> dict[str, Value]:
     4,
     trials=[{"alpha": 0.5, "beta": 4.0}],
     first=None,
-    slope_bound=None,
+    gradient_bound=None,
     complaint=lambda beta: not_zero("beta", beta),
     plain=lambda m, x, alpha, beta: x + m.sin(alpha * x) ** 2 / beta,
 )

@@ -13,13 +13,13 @@ from nonlin.ir.definition import Autocast, Scalar, Threshold
 from nonlin.ir.value import Value
 
 
-@builtin("ReLU", 0, slope_bound=1, positional_inplace=True)
+@builtin("ReLU", 0, gradient_bound=1, positional_inplace=True)
 def relu(x: Value) -> Value:
     """max(x, 0). The gradient is 0 at 0."""
     return ops.where(x <= 0, 0, x)
 
 
-@builtin("ReLU6", 0, module_runs="hardtanh", slope_bound=1, positional_inplace=True)
+@builtin("ReLU6", 0, module_runs="hardtanh", gradient_bound=1, positional_inplace=True)
 def relu6(x: Value) -> Value:
     """x clamped to [0, 6]. The gradient is 0 at 0 and at 6."""
     return ops.clamp(x, 0, 6)
@@ -29,7 +29,7 @@ def _ordered_bounds(min_val: float, max_val: float) -> str | None:
     return f"min_val {min_val} is greater than max_val {max_val}" if min_val > max_val else None
 
 
-@builtin("Hardtanh", 0, slope_bound=1, positional_inplace=True, complaint=_ordered_bounds)
+@builtin("Hardtanh", 0, gradient_bound=1, positional_inplace=True, complaint=_ordered_bounds)
 def hardtanh(x: Value, min_val: Threshold = -1.0, max_val: Threshold = 1.0) -> Value:
     """x clamped to [min_val, max_val]. The gradient is 0 at both bounds."""
     return ops.where(x <= min_val, min_val, ops.where(x >= max_val, max_val, x))
@@ -41,7 +41,7 @@ def _leak(x: Value, slope: Value) -> Value:
     return ops.where(x > 0, x, ops.where(x == -math.inf, limit, ops.fma(x, slope, 0)))
 
 
-@builtin("LeakyReLU", 1, slope_bound=1, positional_inplace=True)
+@builtin("LeakyReLU", 1, gradient_bound=1, positional_inplace=True)
 def leaky_relu(x: Value, negative_slope: Scalar = 0.01) -> Value:
     """x above 0, else negative_slope * x. The gradient at 0 is the slope."""
     return _leak(x, negative_slope)
@@ -57,7 +57,7 @@ def _(x: Value, negative_slope: Value) -> dict[str, Value]:
     1,
     examples={"weight": 0.25},
     is_general=True,
-    slope_bound=1,
+    gradient_bound=1,
     kind=PerChannel,
     autocast=dict.fromkeys(("cpu", "cuda", "mps", "xpu"), Autocast.LOWER),
 )
@@ -75,7 +75,7 @@ def _(x: Value, weight: Value) -> dict[str, Value]:
     "Threshold",
     0,
     examples={"threshold": 0.5, "value": -2.0},
-    slope_bound=1,
+    gradient_bound=1,
     positional_inplace=True,
 )
 def threshold(x: Value, threshold: Threshold, value: Threshold) -> Value:
@@ -83,7 +83,7 @@ def threshold(x: Value, threshold: Threshold, value: Threshold) -> Value:
     return ops.where(x <= threshold, value, x)
 
 
-@builtin("Hardshrink", 0, slope_bound=1)
+@builtin("Hardshrink", 0, gradient_bound=1)
 def hardshrink(x: Value, lambd: Threshold = 0.5) -> Value:
     """0 where |x| <= lambd, else x. The gradient is 0 at -lambd and lambd."""
     return ops.where(abs(x) <= lambd, 0, x)
@@ -92,7 +92,7 @@ def hardshrink(x: Value, lambd: Threshold = 0.5) -> Value:
 @builtin(
     "Softshrink",
     1,
-    slope_bound=1,
+    gradient_bound=1,
     complaint=lambda lambd: f"lambd must not be negative: {lambd}" if lambd < 0 else None,
 )
 def softshrink(x: Value, lambd: Threshold = 0.5) -> Value:
@@ -109,7 +109,7 @@ def _usable_line(alpha: float, beta: float) -> str | None:
 @builtin(
     "Hardsigmoid",
     1,
-    slope_bound=1,
+    gradient_bound=1,
     positional_inplace=True,
     complaint=_usable_line,
     quantized_range=(1 / 256, 0),

@@ -13,11 +13,14 @@ from nonlin.ir.definition import Autocast, Definition
 
 @dataclass(frozen=True)
 class Record:
-    """Bounds are in ULPs of float32 and float64. The audit enforces them; docstrings say them."""
+    """A built-in's module, error bounds, and what the audit and the benchmark try.
+
+    Bounds are in ULPs of float32 and float64. The audit enforces them; docstrings say them.
+    """
 
     module: str  # its class in `nonlin.nn`
     bound: float  # 0 if it is exact
-    slope_bound: float | None = 8  # None if it is absolute: 4 machine epsilons
+    gradient_bound: float | None = 8  # None if it is absolute: 4 machine epsilons
     # For a product, the built-in that is its one factor, whose bounds then give its own.
     factor: str | None = None
     # Other parameters for the audit to try. The bounds hold there too.
@@ -25,7 +28,7 @@ class Record:
     examples: Mapping[str, float] = field(default_factory=dict)  # for parameters with no default
     # `(library, *arguments)` as users write it out. Without this, PyTorch has the same name, and
     # the module subclasses its namesake.
-    plain: Callable[..., Any] | None = None
+    plain: Callable[..., object] | None = None
     module_runs: str | None = None  # another built-in, whose parameters its module holds
 
     is_general: bool = False  # whether the bounds hold for parameters beyond those that are tried
@@ -33,10 +36,12 @@ class Record:
     def claim(self, has_parameters: bool) -> str:
         words = {0: "exact", 0.5: "correctly rounded"}
         value = words.get(self.bound, f"within {self.bound:g} ULP")
-        slope = "4 machine epsilons" if self.slope_bound is None else f"{self.slope_bound:g} ULP"
+        gradient = (
+            "4 machine epsilons" if self.gradient_bound is None else f"{self.gradient_bound:g} ULP"
+        )
         is_limited = has_parameters and self.bound and not self.is_general
         start = "With default parameters it" if is_limited else "It"
-        return f"{start} is {value}, and its gradient is within {slope}."
+        return f"{start} is {value}, and its gradient is within {gradient}."
 
 
 BUILTINS: dict[str, Activation] = {}
@@ -54,20 +59,20 @@ def builtin(
     autocast: Mapping[str, Autocast] | None = None,
     quantized_range: tuple[float, int] | None = None,
     **more: Any,
-) -> Callable[[Callable[..., Any]], Activation]:
+) -> Callable[[Callable[..., object]], Activation]:
     """`nonlin.activation`, plus its `Record` and what it takes to stand in for PyTorch's.
 
     `first` is the keyword for the first argument, or None for the formula's own name.
     """
     if "factor" in more:
         factor = RECORDS[more["factor"]]
-        bound, more["slope_bound"] = 2 * factor.bound + 2, 2 * (factor.slope_bound or 0) + 2
+        bound, more["gradient_bound"] = 2 * factor.bound + 2, 2 * (factor.gradient_bound or 0) + 2
     assert bound is not None
     record = Record(module, bound, **more)
 
-    def declare(function: Callable[..., Any]) -> Activation:
+    def declare(function: Callable[..., object]) -> Activation:
         definition = Definition(function)
-        claim = record.claim(any(not each.choices for each in definition.parameters))
+        claim = record.claim(any(not parameter.choices for parameter in definition.parameters))
         function.__doc__ = f"{inspect.getdoc(function)}\n\n{claim}"
         definition.is_builtin = True
         definition.complaint = complaint
@@ -88,5 +93,5 @@ def not_zero(label: str, value: float) -> str | None:
 
 def seal() -> None:
     """From here on, a built-in's derivative cannot be replaced."""
-    for each in BUILTINS.values():
-        each._definition.is_sealed = True
+    for activation in BUILTINS.values():
+        activation._definition.is_sealed = True

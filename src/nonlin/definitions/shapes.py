@@ -13,8 +13,15 @@ from nonlin.frontends import Action
 
 
 class _Packable(Activation):
+    """An activation of two inputs, which may come as the halves of one array."""
+
     def _unpack(
-        self, gate: Any, up: Any, dim: int | None, choices: dict[str, Any], **options: Any
+        self,
+        gate: object,
+        up: object,
+        dim: int | None,
+        choices: dict[str, object],
+        **options: object,
     ) -> Any:
         """A call with one packed array, or a mistake."""
         inputs, dim = self._pack(gate, up, dim)
@@ -24,14 +31,16 @@ class _Packable(Activation):
         return self._apply(inputs, tuple(choices.values()), dim=dim, **options)
 
     def _backward(
-        self, dy: Any, gate: Any, up: Any, dim: int | None, dtype: Any, *choices: Any
+        self, dy: object, gate: object, up: object, dim: int | None, dtype: object, *choices: object
     ) -> Any:
         inputs, dim = self._pack(gate, up, dim)
         return frontends.dispatch(
             Action.BACKWARD, self._definition, (dy, *inputs), choices, dim=dim, dtype=dtype
         )
 
-    def _pack(self, gate: Any, up: Any, dim: int | None) -> tuple[tuple[Any, ...], int | None]:
+    def _pack(
+        self, gate: object, up: object, dim: int | None
+    ) -> tuple[tuple[object, ...], int | None]:
         if up is None:
             return (gate,), -1 if dim is None else dim
         if dim is not None:
@@ -42,16 +51,18 @@ class _Packable(Activation):
 
 
 class Gated(_Packable):
+    """A gated product, of two arrays or of one packed array."""
+
     def __call__(  # type: ignore[override]
         self,
-        gate: Any,
-        up: Any = None,
+        gate: object,
+        up: object = None,
         *,
         dim: int | None = None,
-        out: Any = None,
+        out: object = None,
         inplace: bool = False,
-        dtype: Any = None,
-        where: Any = True,
+        dtype: object = None,
+        where: object = True,
     ) -> Any:
         if up is None or dim is not None or type(up) is int:
             return self._unpack(
@@ -60,27 +71,36 @@ class Gated(_Packable):
         return self._elementwise(gate, up, out=out, inplace=inplace, dtype=dtype, where=where)
 
     def backward(
-        self, dy: Any, /, gate: Any, up: Any = None, *, dim: int | None = None, dtype: Any = None
+        self,
+        dy: object,
+        /,
+        gate: object,
+        up: object = None,
+        *,
+        dim: int | None = None,
+        dtype: object = None,
     ) -> Any:
         """The gradients of gate and up, or the one gradient of a packed array."""
         return self._backward(dy, gate, up, dim, dtype)
 
 
 class GatedWithChoice(_Packable):
+    """A gated product that also takes `approximate`."""
+
     def __call__(  # type: ignore[override]
         self,
-        gate: Any,
-        up: Any = None,
+        gate: object,
+        up: object = None,
         approximate: str = "none",
         *,
         dim: int | None = None,
-        out: Any = None,
+        out: object = None,
         inplace: bool = False,
-        dtype: Any = None,
-        where: Any = True,
+        dtype: object = None,
+        where: object = True,
     ) -> Any:
         if up is None or dim is not None or type(up) is int:
-            choices = {"approximate": approximate}
+            choices: dict[str, object] = {"approximate": approximate}
             return self._unpack(
                 gate, up, dim, choices, out=out, inplace=inplace, dtype=dtype, where=where
             )
@@ -90,49 +110,53 @@ class GatedWithChoice(_Packable):
 
     def backward(
         self,
-        dy: Any,
+        dy: object,
         /,
-        gate: Any,
-        up: Any = None,
+        gate: object,
+        up: object = None,
         approximate: str = "none",
         *,
         dim: int | None = None,
-        dtype: Any = None,
+        dtype: object = None,
     ) -> Any:
         """The gradients of gate and up, or the one gradient of a packed array."""
         return self._backward(dy, gate, up, dim, dtype, approximate)
 
 
 class Halved(_Packable):
+    """A gated product of one packed array only."""
+
     def __call__(  # type: ignore[override]
         self,
-        input: Any,
+        input: object,
         dim: int = -1,
         *,
-        out: Any = None,
+        out: object = None,
         inplace: bool = False,
-        dtype: Any = None,
-        where: Any = True,
+        dtype: object = None,
+        where: object = True,
     ) -> Any:
         return self._unpack(
             input, None, dim, {}, out=out, inplace=inplace, dtype=dtype, where=where
         )
 
-    def backward(self, dy: Any, /, input: Any, dim: int = -1, *, dtype: Any = None) -> Any:
+    def backward(self, dy: object, /, input: object, dim: int = -1, *, dtype: object = None) -> Any:
         """The gradient of the whole input."""
         return self._backward(dy, input, None, dim, dtype)
 
 
 class PerChannel(Activation):
+    """An activation whose weight lies along axis 1."""
+
     def __call__(  # type: ignore[override]
         self,
-        input: Any,
-        weight: Any,
+        input: object,
+        weight: object,
         *,
-        out: Any = None,
+        out: object = None,
         inplace: bool = False,
-        dtype: Any = None,
-        where: Any = True,
+        dtype: object = None,
+        where: object = True,
     ) -> Any:
         is_bare = out is None and inplace is False and dtype is None and where is True
         if is_bare and type(weight) is float and hasattr(type(input), "__dlpack__"):
@@ -146,7 +170,9 @@ class PerChannel(Activation):
         spread = self._along_channels(input, weight)
         return self._elementwise(input, spread, out=out, inplace=inplace, dtype=dtype, where=where)
 
-    def backward(self, dy: Any, /, input: Any, weight: Any, *, dtype: Any = None) -> Any:
+    def backward(
+        self, dy: object, /, input: object, weight: object, *, dtype: object = None
+    ) -> Any:
         """The gradients of the input and, if it is an array, of the weight."""
         spread = self._along_channels(input, weight)
         found = frontends.dispatch(
@@ -156,7 +182,7 @@ class PerChannel(Activation):
             return found
         return found[0], found[1].reshape(_shape(weight))
 
-    def _along_channels(self, x: Any, weight: Any) -> Any:
+    def _along_channels(self, x: object, weight: Any) -> Any:
         if isinstance(weight, list | tuple):
             return self._along_channels(x, np.asarray(weight)).tolist()
         if not getattr(weight, "ndim", 0) or (hasattr(weight, "dims") and hasattr(x, "dims")):

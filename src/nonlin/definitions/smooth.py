@@ -26,7 +26,7 @@ _tanh_gelu = x_times_sigmoid(4 / SQRT_2PI, 4 / SQRT_2PI * Fraction("0.044715"))
 _fixed_at_kink = Composite(
     "fixed_at_kink",
     arity=2,
-    meaning=lambda x, distance: x,
+    decomposition=lambda x, distance: x,
     partials=lambda x, distance: [ops.where(distance == 0, 0, 1), 0],
 )
 
@@ -85,8 +85,8 @@ def softplus(x: Value, beta: Scalar = 1.0, threshold: Threshold = 20.0) -> Value
 
 @softplus.derivative
 def _(x: Value, beta: Value, threshold: Value) -> Value:
-    slope = scaled.sigmoid_of_product(_fixed_at_kink(x, beta * x - threshold), beta)
-    return ops.where(beta * x > threshold, 1, slope)
+    derivative = scaled.sigmoid_of_product(_fixed_at_kink(x, beta * x - threshold), beta)
+    return ops.where(beta * x > threshold, 1, derivative)
 
 
 @builtin("LogSigmoid", 4)

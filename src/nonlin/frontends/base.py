@@ -180,7 +180,7 @@ class Frontend(ABC, Generic[A]):
             and broadcast_shape(name, [shape, grad_output.shape]) != shape
         ):
             raise ValueError(
-                f"{name}: the incoming gradient has shape {tuple(grad_output.shape)}, "
+                f"{name}: the grad_output has shape {tuple(grad_output.shape)}, "
                 f"but the result has {shape}"
             )
         task = task.gradient(tuple(range(len(arrays))), [*map(self.dtype_of, arrays)])

@@ -31,11 +31,13 @@ _DTYPE_CODES = OBJECT_HEAD + 1  # its kind, byte order and type number
 _CONTIGUOUS, _WRITEABLE, _KEEP_ORDER = 0x3, 0x400, 2
 _NEW_LIKE, _TP_ALLOC = 277, 47
 # The scalars that are read where they lie, each with the type of its result.
-SCALARS: dict[type, type] = {each: each for each in (np.float16, np.float32, np.float64)}
+SCALARS: dict[type, type] = {kind: kind for kind in (np.float16, np.float32, np.float64)}
 SCALARS[float] = np.float64
 
 
 class _NumpyTypes(dict[DType, np.dtype]):
+    """NumPy's dtype for each of ours, found when first needed."""
+
     def __missing__(self, dtype: DType) -> np.dtype:
         # ml_dtypes can take longer to load than a kernel takes to compile, so it waits till now.
         kind = importlib.import_module("ml_dtypes").bfloat16 if dtype is BFLOAT16 else dtype.name
@@ -43,6 +45,8 @@ class _NumpyTypes(dict[DType, np.dtype]):
 
 
 class _OurTypes(dict[np.dtype, DType]):
+    """Our dtype for each of NumPy's, found when first needed."""
+
     def __missing__(self, dtype: np.dtype) -> DType:
         return self.setdefault(dtype, FLOATS[dtype.name])
 
@@ -95,7 +99,7 @@ def kernel_plan(task: Task, arrays: Sequence[np.ndarray]) -> KernelPlan:
 
 def allocate(shape: Ints, dtype: np.dtype, models: Sequence[np.ndarray]) -> np.ndarray:
     """A new array in the memory order of the first model that has its shape."""
-    model = next((each for each in models if each.shape == shape), None)
+    model = next((model for model in models if model.shape == shape), None)
     if model is None or model.flags.c_contiguous:
         return np.empty(shape, dtype)
     order = layout.memory_order(shape, model.strides)
@@ -103,7 +107,7 @@ def allocate(shape: Ints, dtype: np.dtype, models: Sequence[np.ndarray]) -> np.n
 
 
 def _outputs(name: str, dtypes: Sequence[DType], *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-    shape = layout.broadcast_shape(name, [each.shape for each in arrays])
+    shape = layout.broadcast_shape(name, [array.shape for array in arrays])
     return tuple([allocate(shape, TO_NUMPY[dtype], arrays) for dtype in dtypes])
 
 
@@ -113,7 +117,7 @@ def _dispatcher() -> Dispatcher[np.ndarray]:
 
 
 class Readers(NamedTuple):
-    """How the dispatcher reads NumPy's arrays, and its scalars and Python's."""
+    """The dispatcher's readers: of NumPy's arrays, and of its scalars and Python's."""
 
     arrays: Reader
     scalars: Reader

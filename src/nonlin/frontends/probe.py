@@ -32,7 +32,7 @@ def find_fault(run: Run) -> str | None:
     """What the device got wrong, if anything."""
     task, arrays = _task(), _arrays()
     for kernel, columns in _COLUMNS.items():
-        given = [each[:, columns] for each in arrays]
+        given = [array[:, columns] for array in arrays]
         try:
             results = run(task, arrays, columns)
         except KernelError as error:
@@ -60,8 +60,8 @@ def on_backend(
     def run(task: Task, arrays: Sequence[np.ndarray], columns: slice) -> list[np.ndarray]:
         program = task.program(_DTYPES)
         plan = KernelPlan.of(backend.load(program, task.scalars), _DTYPES, _DTYPES)
-        inputs = [upload(each)[:, columns] for each in arrays]
-        outputs = tuple(upload(np.zeros_like(each[:, columns])) for each in arrays)
+        inputs = [upload(array)[:, columns] for array in arrays]
+        outputs = tuple(upload(np.zeros_like(array[:, columns])) for array in arrays)
         if not make_dispatcher(reader._replace(is_unobserved=0))(plan, outputs, False, *inputs):
             raise KernelError("its arrays could not be read")
         return [download(y).view(x.dtype) for y, x in zip(outputs, arrays, strict=True)]
@@ -88,7 +88,7 @@ def _task() -> Task:
         ops.maximum(x * scale, y),
         ops.where(z > 0, x * y, x),
     ]
-    formula = Formula("probe", 3, [each.node for each in outputs], ["scale"])
+    formula = Formula("probe", 3, [output.node for output in outputs], ["scale"])
     return Task(formula, (0.3,), FLOAT32, _DTYPES)
 
 

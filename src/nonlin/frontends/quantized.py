@@ -66,7 +66,7 @@ def _table(
     return Table(entries.astype(dtype), out_scale, out_zero_point)
 
 
-def _is_one_number(value: Any) -> bool:
+def _is_one_number(value: object) -> bool:
     return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
 
 

@@ -1,1 +1,1 @@
-"""Expression graphs: tracing, differentiation, lowering and replay."""
+"""Expression graphs: tracing, differentiation, lowering and interpretation."""

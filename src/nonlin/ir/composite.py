@@ -20,15 +20,15 @@ library: weakref.WeakSet[Composite] = weakref.WeakSet()
 class Composite:
     """A function of reals, described in up to four ways.
 
-    meaning    the plain formula, for replay and for derivatives that `partials` leaves out.
-               Without one, every framework has the function under `name`.
-    partials   stable derivatives: one per leading argument, or None for one that is derived.
-    lowering   `(compute dtype, *arguments)` in primitives, accurate in the tails. Without one,
-               the meaning is compiled.
-    rough      a shorter lowering, for a kernel whose inputs and result have 16 bits.
+    decomposition   the plain formula, for the fallback and for derivatives that `partials` leaves
+                    out. Without one, every framework has the function under `name`.
+    partials        stable derivatives: one per leading argument, or None for one that is derived.
+    lowering        `(compute dtype, *arguments)` in primitives, accurate in the tails. Without
+                    one, the decomposition is compiled.
+    low_precision   a shorter lowering, for a kernel whose inputs and result have 16 bits.
 
-    `overrides` says that the partials need not be those of the meaning, as in a straight-through
-    estimator.
+    `overrides` says that the partials need not be those of the decomposition, as in a
+    straight-through estimator.
     """
 
     def __init__(
@@ -36,18 +36,18 @@ class Composite:
         name: str,
         *,
         arity: int = 1,
-        meaning: Callable[..., Operand] | None = None,
+        decomposition: Callable[..., Operand] | None = None,
         partials: Callable[..., Sequence[Operand | None]] | None = None,
         lowering: Callable[..., Value] | None = None,
-        rough: Callable[..., Value] | None = None,
+        low_precision: Callable[..., Value] | None = None,
         overrides: bool = False,
     ) -> None:
         self.overrides = overrides
         self.name = name
         self.symbols = inputs(arity)
-        self.meaning = meaning
+        self.decomposition = decomposition
         self.partials = partials
-        self.lowering, self.rough = lowering, rough
+        self.lowering, self.low_precision = lowering, low_precision
         if lowering is not None:
             library.add(self)
 
@@ -56,17 +56,17 @@ class Composite:
 
     @cached_property
     def body(self) -> Node:
-        """The meaning, as a graph over `symbols`."""
-        assert self.meaning is not None
+        """The decomposition, as a graph over `symbols`."""
+        assert self.decomposition is not None
         with size_limit():
-            return as_real(self.meaning(*map(Value, self.symbols)))
+            return as_real(self.decomposition(*map(Value, self.symbols)))
 
     @cached_property
     def derivatives(self) -> list[Node | None]:
         """The partials, as graphs over `symbols`."""
         with size_limit():
             given = self.partials(*map(Value, self.symbols)) if self.partials else ()
-            return [None if each is None else as_real(each) for each in given]
+            return [None if partial is None else as_real(partial) for partial in given]
 
     def bind(self, graph: Node, args: Sequence[Node]) -> Node:
         """A graph over `symbols`, moved onto other arguments."""
@@ -74,7 +74,7 @@ class Composite:
 
 
 def inline(outputs: Sequence[Node], keep: Callable[[Composite], bool]) -> list[Node]:
-    """Replace each composite that `keep` does not pick by its meaning."""
+    """Replace each composite that `keep` does not pick by its decomposition."""
     bodies: dict[Composite, Node] = {}
 
     def step(current: Node, args: list[Node]) -> Node:
@@ -89,7 +89,7 @@ def inline(outputs: Sequence[Node], keep: Callable[[Composite], bool]) -> list[N
 
 
 def called_by(outputs: Sequence[Node]) -> list[Composite]:
-    return list(dict.fromkeys(each.attr for each in ordered(outputs) if each.op == "call"))
+    return list(dict.fromkeys(current.attr for current in ordered(outputs) if current.op == "call"))
 
 
 def trace_derivatives(outputs: Sequence[Node]) -> None:
@@ -101,11 +101,11 @@ def trace_derivatives(outputs: Sequence[Node]) -> None:
     for composite in islice(met, _MAX_TRACED):
         if not has_lowering(composite):
             with suppress(Exception):
-                met += [each for each in called_by([composite.body]) if each not in met]
+                met += [callee for callee in called_by([composite.body]) if callee not in met]
                 met += [
-                    each
-                    for each in called_by([*filter(None, composite.derivatives)])
-                    if each not in met
+                    callee
+                    for callee in called_by([*filter(None, composite.derivatives)])
+                    if callee not in met
                 ]
 
 
@@ -114,4 +114,4 @@ def has_lowering(composite: Composite) -> bool:
 
 
 def is_elementary(composite: Composite) -> bool:
-    return composite.meaning is None
+    return composite.decomposition is None

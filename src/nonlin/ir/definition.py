@@ -10,7 +10,7 @@ import typing
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
 from nonlin.ir.composite import Composite, has_lowering, inline, trace_derivatives
 from nonlin.ir.formula import Formula
@@ -26,6 +26,8 @@ _tokens = itertools.count()
 
 
 class Role(Enum):
+    """The part that an argument plays in a definition."""
+
     INPUT = "an array"
     SCALAR = "a slope or scale, rounded to the compute type"
     THRESHOLD = "a value that is compared with elements, so rounded to their dtype"
@@ -44,10 +46,12 @@ Threshold: TypeAlias = Annotated[Any, Role.THRESHOLD]
 
 
 class Argument(NamedTuple):
+    """One argument of a definition."""
+
     name: str
     role: Role
-    default: Any
-    choices: tuple[Any, ...] = ()
+    default: object
+    choices: tuple[object, ...] = ()
 
     @property
     def is_required(self) -> bool:
@@ -55,30 +59,30 @@ class Argument(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """Parameters sorted out: the formula takes the inputs, then `arrays`, and `scalars`."""
+    """A call's parameters, sorted: the formula takes the inputs, `arrays`, and `scalars`."""
 
     formula: Formula
-    arrays: tuple[Any, ...]
+    arrays: tuple[object, ...]
     scalars: tuple[float, ...]
 
 
 class Definition:
     """What is known of an activation without reference to any array library."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         if not inspect.isfunction(function):
             raise TypeError(f"an activation is defined by a Python function, not {function!r}")
         self.function = function
         self.name = function.__name__
         self.signature = inspect.signature(function)
-        arguments = [self._read(each) for each in self.signature.parameters.values()]
-        self.inputs = [each for each in arguments if each.role is Role.INPUT]
-        self.parameters = [each for each in arguments if each.role is not Role.INPUT]
+        arguments = [self._read(parameter) for parameter in self.signature.parameters.values()]
+        self.inputs = [argument for argument in arguments if argument.role is Role.INPUT]
+        self.parameters = [argument for argument in arguments if argument.role is not Role.INPUT]
         if not self.inputs or arguments[0].role is not Role.INPUT:
             raise TypeError(f"{self.name}: the first argument must be an array input (no default)")
         if len(arguments) > MAX_ARGUMENTS:
             raise TypeError(f"{self.name}: a definition may have at most {MAX_ARGUMENTS} arguments")
-        self.rule: Callable[..., Any] | None = None
+        self.rule: Callable[..., object] | None = None
         self.is_builtin = False
         # Whether its derivative is final: it is built in, or part of another definition by now.
         self.is_sealed = False
@@ -95,7 +99,7 @@ class Definition:
         self.plans: dict[Hashable, object] = {}
         self._take_token()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self.activation, "_definition")
 
     def _take_token(self) -> None:
@@ -103,7 +107,7 @@ class Definition:
         self.token = f"definition {next(_tokens)}"
         by_token[self.token] = self
 
-    def set_derivative(self, rule: Callable[..., Any]) -> None:
+    def set_derivative(self, rule: Callable[..., object]) -> None:
         if self.is_sealed:
             reason = "is built in" if self.is_builtin else "has run inside another definition"
             raise TypeError(f"{self.name} {reason}; give the derivative to a new activation")
@@ -120,41 +124,45 @@ class Definition:
         self.plans.clear()
         clear_caches(self)
 
-    def defaults(self, /, *leading: Any, **given: Any) -> tuple[Any, ...]:
+    def defaults(self, /, *leading: object, **given: object) -> tuple[object, ...]:
         """A value for every parameter, in order."""
-        names = [each.name for each in self.parameters]
+        names = [argument.name for argument in self.parameters]
         if len(leading) > len(names) or any(name in given for name in names[: len(leading)]):
             raise TypeError(f"{self.name} takes one value for each of its parameters: {names}")
         given.update(zip(names, leading, strict=False))
         for name in [name for name in given if name not in names]:
             raise TypeError(f"{self.name} has no parameter {name!r}; it has {names or 'none'}")
-        values = tuple(given.get(each.name, each.default) for each in self.parameters)
+        values = tuple(given.get(argument.name, argument.default) for argument in self.parameters)
         for name, value in zip(names, values, strict=True):
             if value is inspect.Parameter.empty:
                 raise TypeError(f"{self.name} needs a value for {name!r}")
         return values
 
-    def bind(self, values: Sequence[Any]) -> Bound:
+    def bind(self, values: Sequence[object]) -> Bound:
         """Check parameter values. Whatever is not a number is taken for an array."""
         choices, numeric = self._sort(values)
         scalars = {name: value for name, value in numeric.items() if type(value) is float}
         arrays = tuple(value for name, value in numeric.items() if name not in scalars)
         return Bound(self._formula(choices, tuple(scalars)), arrays, tuple(scalars.values()))
 
-    def choices_in(self, values: Sequence[Any]) -> tuple[int, ...]:
+    def choices_in(self, values: Sequence[object]) -> tuple[int, ...]:
         """For each `Literal` parameter, the place of its value among the declared members."""
         pairs = zip(self.parameters, values, strict=True)
-        return tuple([self._choice(each, value) for each, value in pairs if each.choices])
+        return tuple(
+            [self._choice(argument, value) for argument, value in pairs if argument.choices]
+        )
 
     def scalar_formula(self, choices: tuple[int, ...]) -> Formula:
         """The formula that takes every numeric parameter as a scalar."""
         return self._formula(
-            choices, tuple(each.name for each in self.parameters if not each.choices)
+            choices, tuple(argument.name for argument in self.parameters if not argument.choices)
         )
 
-    def generic_formula(self, **choices: Any) -> Formula:
+    def generic_formula(self, **choices: object) -> Formula:
         """`scalar_formula` for choices given by name, and named after them."""
-        numeric = [each.name for each in self.parameters if each.role is not Role.CHOICE]
+        numeric = [
+            argument.name for argument in self.parameters if argument.role is not Role.CHOICE
+        ]
         for name in choices.keys() & numeric:
             raise TypeError(f"{self.name}: {name} is an argument of the kernel, not of its source")
         formula = self.bind(self.defaults(**dict.fromkeys(numeric, 1.0), **choices)).formula
@@ -163,7 +171,7 @@ class Definition:
         name = "_".join([self.name, *map(str, choices.values())])
         return Formula(name, formula.arity, formula.outputs, formula.scalar_names)
 
-    def trace(self, operands: Sequence[Operand], values: Sequence[Any]) -> Value:
+    def trace(self, operands: Sequence[Operand], values: Sequence[object]) -> Value:
         """A call from inside another definition."""
         choices, numeric = self._sort(values)
         self.is_sealed = True
@@ -190,9 +198,9 @@ class Definition:
                 return Argument(name, role, default)
         return Argument(name, Role.INPUT if default is parameter.empty else Role.SCALAR, default)
 
-    def _sort(self, values: Sequence[Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
+    def _sort(self, values: Sequence[object]) -> tuple[tuple[int, ...], dict[str, Any]]:
         """(the place of each choice among its members, the other parameters by name)."""
-        numeric, scalars = {}, {}
+        numeric, scalars = dict[str, Any](), dict[str, float]()
         for (name, role, _, _), value in zip(self.parameters, values, strict=True):
             if role is Role.CHOICE:
                 continue
@@ -212,18 +220,20 @@ class Definition:
                 raise ValueError(f"{self.name}: {wrong}")
         return self.choices_in(values), numeric
 
-    def _choice(self, argument: Argument, value: Any) -> int:
+    def _choice(self, argument: Argument, value: object) -> int:
         """The place of the declared member that a value stands for: 2 for 2.0, and so on."""
         name, allowed = argument.name, argument.choices
         is_single = isinstance(value, str | bytes) or not hasattr(value, "__len__")
-        equal = [index for index, each in enumerate(allowed) if is_single and each == value]
+        equal = [index for index, member in enumerate(allowed) if is_single and member == value]
         if not equal:
             raise ValueError(f"{self.name}: {name} must be one of {allowed}, not {value!r}")
         return next((index for index in equal if type(allowed[index]) is type(value)), equal[0])
 
     @cached_on_owner
     def _formula(self, choices: tuple[int, ...], scalars: tuple[str, ...]) -> Formula:
-        numeric = [each.name for each in self.parameters if each.role is not Role.CHOICE]
+        numeric = [
+            argument.name for argument in self.parameters if argument.role is not Role.CHOICE
+        ]
         arrays = [name for name in numeric if name not in scalars]
         count = len(self.inputs)
         nodes = dict(zip(arrays, inputs(len(arrays), count), strict=True))
@@ -238,7 +248,9 @@ class Definition:
     def _call(
         self, choices: tuple[int, ...], operands: Sequence[Operand], numeric: dict[str, Any]
     ) -> Value:
-        thresholds = [each.name for each in self.parameters if each.role is Role.THRESHOLD]
+        thresholds = [
+            argument.name for argument in self.parameters if argument.role is Role.THRESHOLD
+        ]
         rounded = (
             apply("threshold", v) if name in thresholds else v for name, v in numeric.items()
         )
@@ -247,12 +259,15 @@ class Definition:
     @cached_on_owner
     def _composite(self, choices: tuple[int, ...]) -> Composite:
         arguments = [*self.inputs, *self.parameters]
-        names = [each.name for each in arguments if each.role is not Role.CHOICE]
-        literals = [each for each in arguments if each.role is Role.CHOICE]
-        chosen = {each.name: each.choices[at] for each, at in zip(literals, choices, strict=True)}
+        names = [argument.name for argument in arguments if argument.role is not Role.CHOICE]
+        literals = [argument for argument in arguments if argument.role is Role.CHOICE]
+        chosen = {
+            argument.name: argument.choices[at]
+            for argument, at in zip(literals, choices, strict=True)
+        }
         rule = self.rule
 
-        def by_name(values: Sequence[Value]) -> dict[str, Any]:
+        def by_name(values: Sequence[Value]) -> dict[str, object]:
             return dict(zip(names, values, strict=True), **chosen)
 
         def result(*values: Value) -> Sequence[Operand]:
@@ -276,29 +291,34 @@ class Definition:
 
         if self.is_builtin:
             return Composite(
-                self.name, arity=len(names), meaning=lambda *v: result(*v)[0], partials=supplied
+                self.name,
+                arity=len(names),
+                decomposition=lambda *v: result(*v)[0],
+                partials=supplied,
             )
         trace = Value.implementation.trace_user_code
         return Composite(
             self.name,
             arity=len(names),
-            meaning=lambda *_: typing.cast(Value, trace(result, len(names), self.function)[0]),
+            decomposition=lambda *_: typing.cast(
+                Value, trace(result, len(names), self.function)[0]
+            ),
             partials=rule and (lambda *_: trace(supplied, len(names), rule)),
             overrides=rule is not None,
         )
 
-    def _results(self, returned: Any, count: int, demand: str) -> Sequence[Operand]:
+    def _results(self, returned: object, count: int, demand: str) -> Sequence[Operand]:
         results = returned if isinstance(returned, tuple | list) else (returned,)
         if len(results) != count or not all(isinstance(r, Value) or _is_number(r) for r in results):
             raise TypeError(f"{self.name} must {demand}, not {returned!r}")
         return results
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real) or type(value).__name__ in ("bfloat16", "bool")
 
 
-def _resolve(annotation: str, scope: dict[str, Any]) -> Any:
+def _resolve(annotation: str, scope: dict[str, object]) -> Any:
     """Evaluate a postponed annotation, even if its names were not imported at module level."""
     ours = {"Scalar": Scalar, "Threshold": Threshold, "Literal": Literal}
     head, bracket, rest = annotation.partition("[")

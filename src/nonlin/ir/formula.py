@@ -25,7 +25,7 @@ class Masked(NamedTuple):
 
 
 class Formula:
-    """Outputs as expressions of `arity` arrays and some scalars, for any dtype."""
+    """A list of outputs, as expressions of `arity` arrays and some scalars, for any dtype."""
 
     def __init__(
         self, name: str, arity: int, outputs: Sequence[Node], scalar_names: Sequence[str]
@@ -69,12 +69,12 @@ class Formula:
     def masked(self, wanted: tuple[int, ...]) -> Masked | None:
         """The one-bit pair, if the wanted gradients see the inputs only through one condition."""
 
-        def is_condition(each: Node) -> bool:
-            return each.kind is Kind.BOOL and each.varying and each.op != "not"
+        def is_condition(value: Node) -> bool:
+            return value.kind is Kind.BOOL and value.varying and value.op != "not"
 
         gradients = inline(self.vjp(wanted).outputs, has_lowering)
         reached = ordered(gradients, is_condition)
-        conditions = [each for each in reached if is_condition(each)] or [TRUE]
+        conditions = [current for current in reached if is_condition(current)] or [TRUE]
         if len(conditions) > 1 or not set(reached).isdisjoint(inputs(self.arity)):
             return None
         renamed = {node("input", attr=self.arity): node("input", attr=1)}
@@ -98,7 +98,7 @@ class Formula:
         return Program(self.name, self.outputs, self.scalar_names, *dtypes, sums)
 
     def constants(self, scalars: Sequence[float], dtype: DType) -> list[float]:
-        """All that a replay needs of the parameters."""
+        """All that the fallback needs of the parameters."""
         return self._decomposed[1].evaluate(scalars, dtype)
 
     def evaluate_with(
@@ -116,24 +116,24 @@ class Formula:
 
     @cached_property
     def is_transcendental(self) -> bool:
-        return any(each.op == "call" for each in ordered(self._decomposed[0]))
+        return any(current.op == "call" for current in ordered(self._decomposed[0]))
 
     @cached_property
     def needs_fma(self) -> bool:
-        """Whether a replay, which rounds a product before adding to it, would change a result."""
+        """Whether the fallback, which rounds a product before adding, would change a result."""
         nodes = ordered(self._decomposed[0])
-        return any(each.op == "fma" and each.args[2] is not ZERO for each in nodes)
+        return any(current.op == "fma" and current.args[2] is not ZERO for current in nodes)
 
     @cached_property
     def overrides_derivative(self) -> bool:
-        """Whether differentiating a replay of it would miss a derivative that a user gave."""
-        kept = inline(self.outputs, lambda each: each.overrides or has_lowering(each))
-        return any(each.op == "call" and each.attr.overrides for each in ordered(kept))
+        """Whether differentiating its fallback would miss a derivative that a user gave."""
+        kept = inline(self.outputs, lambda callee: callee.overrides or has_lowering(callee))
+        return any(current.op == "call" and current.attr.overrides for current in ordered(kept))
 
     @cached_property
     def _decomposed(self) -> tuple[list[Node], HostPart, list[Node]]:
         outputs = inline(self.outputs, is_elementary)
-        leaves = [each for each in ordered(outputs) if each.op in ("input", "flag")]
+        leaves = [current for current in ordered(outputs) if current.op in ("input", "flag")]
         return outputs, HostPart(self.name, outputs), leaves
 
     def _like(self, suffix: str, arity: int, outputs: Sequence[Node]) -> Formula:

@@ -15,7 +15,7 @@ In a lowering only
     over            a quotient whose divisor and its reciprocal are normal, or else it is discarded
 After lowering only
     recip           1 / x, for such a divisor. A GPU then needs no checks
-    rarely          (condition, usual, *operands): the Routine `attr` of the operands where the
+    cold            (condition, usual, *operands): the Routine `attr` of the operands where the
                     condition holds, and else the usual value. A back end branches round it
     lookup          an entry of a table, which a back end has put in place of some arithmetic
 """
@@ -38,6 +38,8 @@ MAX_OPERATIONS = 2000
 
 
 class Kind(Enum):
+    """The type of a node's value."""
+
     REAL = "real"
     BOOL = "bool"
     BITS = "bits"  # an unsigned integer as wide as the compute type
@@ -63,13 +65,13 @@ class Node:
 
 
 class Routine:
-    """Primitives over `symbols`, for a back end to place where it needs them."""
+    """A graph of primitives over `symbols`, for a back end to place where it needs it."""
 
     def __init__(self, name: str, symbols: Sequence[Node], result: Node) -> None:
         self.name, self.symbols, self.result = name, tuple(symbols), result
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakValueDictionary()
 _lock = fork_safe_lock()
 _counted: ContextVar[set[Node] | None] = ContextVar("counted", default=None)
 
@@ -82,7 +84,7 @@ def node(op: str, *args: Node, attr: Any = None) -> Node:
     # Keys hold ids, not nodes: freeing a long chain must not nest one callback in the next.
     key = (
         op,
-        attr.hex() if op == "real" else id(attr) if op in ("call", "rarely") else attr,
+        attr.hex() if op == "real" else id(attr) if op in ("call", "cold") else attr,
         *map(id, args),
     )
     with _lock:
@@ -172,14 +174,16 @@ def fold(
 ) -> list[T]:
     """Compute `step(node, results of its arguments)` upward from the leaves and the `known`."""
     results = dict(known or {})
-    pending = [each for each in ordered(outputs, results.__contains__) if each not in results]
-    uses = Counter([*outputs, *(arg for each in pending for arg in each.args)])
+    pending = [
+        current for current in ordered(outputs, results.__contains__) if current not in results
+    ]
+    uses = Counter([*outputs, *(arg for current in pending for arg in current.args)])
     for current in pending:
         results[current] = step(current, [results[arg] for arg in current.args])
         for arg in current.args:
             uses[arg] -= 1
             if not uses[arg]:
-                del results[arg]  # in a replay this is a whole array
+                del results[arg]  # in the fallback this is a whole array
     return [results[output] for output in outputs]
 
 

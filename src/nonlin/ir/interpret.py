@@ -65,7 +65,7 @@ def interpret(
     def step(current: Node, args: list[Any]) -> Any:
         if current.op in ("threshold", "round"):
             return library["round"](*args, current.attr or dtype.stored)
-        if current.op == "rarely":
+        if current.op == "cold":
             given = dict(zip(current.attr.symbols, args[2:], strict=True))
             (rare,) = interpret([current.attr.result], library, given, dtype)
             return library["select"](args[0], rare, args[1])
@@ -93,7 +93,7 @@ def from_fewer_functions(library: Library) -> Library:
 
 
 def reads_parameter(expression: Node) -> bool:
-    return any(each.op == "parameter" for each in ordered([expression]))
+    return any(current.op == "parameter" for current in ordered([expression]))
 
 
 class HostPart:
@@ -101,20 +101,24 @@ class HostPart:
 
     def __init__(self, name: str, outputs: Sequence[Node]) -> None:
         self.nodes = [
-            each for each in ordered(outputs, lambda each: not each.varying) if not each.varying
+            current
+            for current in ordered(outputs, lambda value: not value.varying)
+            if not current.varying
         ]
         self._name = name
         self._plain = inline(self.nodes, is_elementary)
-        self._parameters = [each for each in ordered(self._plain) if each.op == "parameter"]
+        self._parameters = [
+            current for current in ordered(self._plain) if current.op == "parameter"
+        ]
 
     def evaluate(self, scalars: Sequence[float], dtype: DType) -> list[float]:
         """Their values, found in float64 and rounded to the compute type; 0 or 1 if boolean."""
-        known = {each: np.float64(scalars[each.attr]) for each in self._parameters}
+        known = {current: np.float64(scalars[current.attr]) for current in self._parameters}
         with np.errstate(all="ignore"):
             values = interpret(self._plain, {**_HOST, "round": self._round}, known, dtype)
         rounded = [dtype.compute.round(float(value)) for value in values]
-        for each, value, result in zip(self._plain, values, rounded, strict=True):
-            if math.isinf(result) and math.isfinite(value) and reads_parameter(each):
+        for current, value, result in zip(self._plain, values, rounded, strict=True):
+            if math.isinf(result) and math.isfinite(value) and reads_parameter(current):
                 raise ValueError(
                     f"{self._name}: the parameters {tuple(scalars)} give {value}, which is beyond "
                     f"the range of {dtype.compute}"
@@ -124,8 +128,8 @@ class HostPart:
     def as_constants(self, library: Library, values: Sequence[Any]) -> dict[Node, Any]:
         """What `evaluate` gave, as a library's own constants."""
         return {
-            each: library["truth" if each.kind is Kind.BOOL else "real"](values[index])
-            for index, each in enumerate(self.nodes)
+            current: library["truth" if current.kind is Kind.BOOL else "real"](values[index])
+            for index, current in enumerate(self.nodes)
         }
 
     def _round(self, threshold: float, dtype: DType) -> np.float64:

@@ -45,20 +45,22 @@ class Program:
 
         # With 16 bits in and out, the last bits of a float32 are to spare. A wider sum beside a
         # gradient has no say, or the gradient's bits would depend on the size of that sum.
-        is_narrow = dtype.bits == 16 and any(each.bits == 16 for each in output_dtypes)
-        self._is_rough = is_narrow and self.compute is FLOAT32
+        is_narrow = dtype.bits == 16 and any(stored.bits == 16 for stored in output_dtypes)
+        self._is_low_precision = is_narrow and self.compute is FLOAT32
         outputs = inline(outputs, has_lowering)
         host = HostPart(name, outputs).nodes
         variable = list(filter(reads_parameter, host))
         self._arguments = HostPart(name, variable)
         self.uniform_nodes = self._arguments.nodes
-        known = self._constants(HostPart(name, [each for each in host if each not in variable]))
-        for index, each in enumerate(self.uniform_nodes):
+        known = self._constants(
+            HostPart(name, [current for current in host if current not in variable])
+        )
+        for index, current in enumerate(self.uniform_nodes):
             argument = node("uniform", attr=index)
-            known[each] = _is_set(argument) if each.kind is Kind.BOOL else argument
+            known[current] = _is_set(argument) if current.kind is Kind.BOOL else argument
         lowered = fold(outputs, self._lower, known)
         self.results = fold(
-            [self._stored(each, index) for index, each in enumerate(lowered)], self._finalize
+            [self._stored(result, index) for index, result in enumerate(lowered)], self._finalize
         )
         self.nodes = ordered(self.results)
 
@@ -127,7 +129,9 @@ class Program:
 
     def _lower(self, current: Node, args: list[Node]) -> Node:
         if current.op == "call":
-            lowering = (self._is_rough and current.attr.rough) or current.attr.lowering
+            lowering = (
+                self._is_low_precision and current.attr.low_precision
+            ) or current.attr.lowering
             lowered: Value = lowering(self.compute, *map(Value, args))
             return lowered.node
         if current.op == "threshold":
@@ -141,7 +145,7 @@ class Program:
     def _finalize(self, current: Node, args: list[Node]) -> Node:
         if current.op == "over":
             a, b = args
-            return node("mul", a, node("recip", b)) if self._is_rough else node("div", a, b)
+            return node("mul", a, node("recip", b)) if self._is_low_precision else node("div", a, b)
         if current.op == "real":
             return real(self.compute.round(current.attr))
         return rebuild(current, args)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -36,21 +36,29 @@ def from_text(text: str) -> Formula:
         raise ValueError(f"{text!r} is not a formula; trace this graph again") from None
     nodes: list[Node] = []
 
-    def revive(name: str, arity: int, overrides: bool, body: int, partials: list[Any]) -> Composite:
+    def revive(
+        name: str, arity: int, overrides: bool, body: int, partials: list[int | None]
+    ) -> Composite:
         return Composite(
             name,
             arity=arity,
             overrides=overrides,
-            meaning=lambda *_: Value(nodes[body]),
-            partials=lambda *_: [None if each is None else Value(nodes[each]) for each in partials],
+            decomposition=lambda *_: Value(nodes[body]),
+            partials=lambda *_: [
+                None if place is None else Value(nodes[place]) for place in partials
+            ],
         )
 
-    composites = [_look_up(*each) if len(each) == 2 else revive(*each) for each in described]
-    decode: dict[str, Any] = {"call": composites.__getitem__, "real": float, "round": FLOATS.get}
+    composites = [_look_up(*row) if len(row) == 2 else revive(*row) for row in described]
+    decode: dict[str, Callable[[Any], object]] = {
+        "call": composites.__getitem__,
+        "real": float,
+        "round": FLOATS.get,
+    }
     for op, attr, *args in rows:
         attr = decode[op](attr) if op in decode else attr
-        nodes.append(node(op, *(nodes[each] for each in args), attr=attr))
-    return Formula(name, arity, [nodes[each] for each in outputs], scalar_names)
+        nodes.append(node(op, *(nodes[place] for place in args), attr=attr))
+    return Formula(name, arity, [nodes[output] for output in outputs], scalar_names)
 
 
 def digest(text: str) -> str:
@@ -58,45 +66,56 @@ def digest(text: str) -> str:
 
 
 class _Table:
-    """`rows` is (places of the outputs, nodes, composites). `opened` writes out the library too."""
+    """A graph as rows that JSON can hold.
+
+    `rows` is (places of the outputs, nodes, composites). `opened` writes out the library too.
+    """
 
     def __init__(self, outputs: Sequence[Node], *, opened: bool = False) -> None:
         self._places: dict[Node, int] = {}
-        self._nodes: list[list[Any]] = []
+        self._nodes: list[list[object]] = []
         self._composites: list[Composite] = []
         first = self._add(outputs)
-        described: list[Any] = []
-        for each in self._composites:  # which grows meanwhile
+        described: list[object] = []
+        for callee in self._composites:  # which grows meanwhile
             if len(described) == MAX_OPERATIONS:
-                raise ValueError(f"{each.name}: its derivatives define new ones without end")
-            is_named = has_lowering(each) and not opened
-            described.append([each.name, _digest_of(each)] if is_named else self._describe(each))
+                raise ValueError(f"{callee.name}: its derivatives define new ones without end")
+            is_named = has_lowering(callee) and not opened
+            described.append(
+                [callee.name, _digest_of(callee)] if is_named else self._describe(callee)
+            )
         self.rows = first, self._nodes, described
 
-    def _describe(self, each: Composite) -> list[Any]:
-        body = self._add([each.body])[0] if each.meaning else None
-        derivatives = [derivative and self._add([derivative])[0] for derivative in each.derivatives]
-        row = [each.name, len(each.symbols), each.overrides, body, derivatives]
-        if each.lowering:
-            symbols = list(map(Value, each.symbols))
-            row += self._add([each.lowering(dtype, *symbols).node for dtype in (FLOAT32, FLOAT64)])
+    def _describe(self, callee: Composite) -> list[object]:
+        body = self._add([callee.body])[0] if callee.decomposition else None
+        derivatives = [
+            derivative and self._add([derivative])[0] for derivative in callee.derivatives
+        ]
+        row = [callee.name, len(callee.symbols), callee.overrides, body, derivatives]
+        if callee.lowering:
+            symbols = list(map(Value, callee.symbols))
+            row += self._add(
+                [callee.lowering(dtype, *symbols).node for dtype in (FLOAT32, FLOAT64)]
+            )
         return row
 
     def _add(self, outputs: Sequence[Node]) -> list[int]:
-        for each in ordered(outputs, self._places.__contains__):
-            if each not in self._places:
-                self._places[each] = len(self._nodes)
-                self._nodes.append([each.op, self._attr(each), *map(self._places.get, each.args)])
-        return [self._places[each] for each in outputs]
+        for current in ordered(outputs, self._places.__contains__):
+            if current not in self._places:
+                self._places[current] = len(self._nodes)
+                self._nodes.append(
+                    [current.op, self._attr(current), *map(self._places.get, current.args)]
+                )
+        return [self._places[output] for output in outputs]
 
-    def _attr(self, each: Node) -> Any:
-        if each.op == "rarely":
-            return digest(_json(_Table([each.attr.result]).rows))
-        if each.op != "call":
-            return repr(each.attr) if each.op in ("real", "round") else each.attr
-        if each.attr not in self._composites:
-            self._composites.append(each.attr)
-        return self._composites.index(each.attr)
+    def _attr(self, current: Node) -> object:
+        if current.op == "cold":
+            return digest(_json(_Table([current.attr.result]).rows))
+        if current.op != "call":
+            return repr(current.attr) if current.op in ("real", "round") else current.attr
+        if current.attr not in self._composites:
+            self._composites.append(current.attr)
+        return self._composites.index(current.attr)
 
 
 @cached_on_owner
@@ -106,13 +125,13 @@ def _digest_of(composite: Composite) -> str:
 
 
 def _look_up(name: str, wanted: str) -> Composite:
-    for each in list(composite.library):
-        if each.name == name and _digest_of(each) == wanted:
-            return each
+    for callee in list(composite.library):
+        if callee.name == name and _digest_of(callee) == wanted:
+            return callee
     raise ValueError(
         f"this graph was traced with another nonlin, whose {name} differs; trace it again"
     )
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))

@@ -7,7 +7,6 @@ An instance's `forward` is bound to that instance. A library that clones a modul
 from __future__ import annotations
 
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
-from typing import Any
 
 from nonlin.frontends.torch.torch_private import REPLICATE
 
@@ -15,15 +14,15 @@ INNER = "_nonlin_inner"  # the forward that the instance already had, if any
 HOOKS = "__reduce_ex__", "__prepare_scriptable__", REPLICATE
 
 
-class PatchedAttributes(dict[str, Any]):
-    """Python's attribute lookup sees every entry. Whoever lists them sees the stock module's."""
+class PatchedAttributes(dict[str, object]):
+    """A module's `__dict__`. Attribute lookup sees every entry, and a copy only the stock ones."""
 
     ours: Callable[[], object]  # a weak reference to our forward
 
     def has_our_forward(self) -> bool:
         return self.get("forward", self) is self.ours()
 
-    def copy(self) -> dict[str, Any]:
+    def copy(self) -> dict[str, object]:
         stock = {key: value for key, value in super().items() if key not in HOOKS}
         if self.has_our_forward():
             del stock["forward"]
@@ -33,7 +32,7 @@ class PatchedAttributes(dict[str, Any]):
             stock.pop(INNER, None)
         return stock
 
-    def pop(self, key: str, /, *default: Any) -> Any:
+    def pop(self, key: str, /, *default: object) -> object:
         """Transformers pops an instance's forward at `train()`, to get back to the class's."""
         return super().pop(INNER if key == "forward" and self.has_our_forward() else key, *default)
 
@@ -43,10 +42,10 @@ class PatchedAttributes(dict[str, Any]):
     def keys(self) -> KeysView[str]:  # type: ignore[override]
         return self.copy().keys()
 
-    def values(self) -> ValuesView[Any]:  # type: ignore[override]
+    def values(self) -> ValuesView[object]:  # type: ignore[override]
         return self.copy().values()
 
-    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
+    def items(self) -> ItemsView[str, object]:  # type: ignore[override]
         return self.copy().items()
 
     def __reduce__(self) -> tuple[object, ...]:

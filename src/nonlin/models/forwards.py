@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from types import MethodType
-from typing import Any
 
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -109,7 +108,7 @@ class Forward:
 
         return forward
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("module", "__deepcopy__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
@@ -216,14 +215,16 @@ def _refuse_script(module: nn.Module) -> None:
 
 
 class SwappedFunction:
-    """Where a module that release 0.1 pickled holds an activation function, `original`."""
+    """The wrapper of an activation function, `original`, in a module that 0.1 pickled."""
+
+    original: Function
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if not (_must_stand_aside() or trackers.has_other_owner() or trackers.thread.tracker):
             return TrackingMode(Tracker(Scope.FUNCTIONS)).run(self.original, args, kwargs)
         return self.original(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         # Copying asks for special methods, and does so before `original` is set.
         if name == "original" or (name.startswith("__") and name != "__name__"):
             raise AttributeError(name)

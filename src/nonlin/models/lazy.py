@@ -44,7 +44,7 @@ Operand: TypeAlias = "DeferredCall | Tensor"
 
 
 class TensorType(NamedTuple):
-    """All that is known of a call's result before the call is made."""
+    """The metadata of a call's result, which is known before the call is made."""
 
     shape: Sequence[int]
     strides: Sequence[int]
@@ -133,7 +133,7 @@ class DeferredCall:
 
 
 class Tape:
-    """Deferred calls on one device, in their order. They are deferred inside its `with` block."""
+    """The calls that are deferred on one device, in their order, inside its `with` block."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -181,7 +181,7 @@ class Tape:
             _record_node(deferred, *tensors)
         return tensor
 
-    def defer_view(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    def defer_view(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """PyTorch's own dispatch makes the views, so that autograd knows them for such."""
         self.is_viewing = True
         try:
@@ -277,7 +277,7 @@ class LazyTensor(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
+    ) -> object:
         if not is_dynamo_compiling() and (name := calls.name_of(func)) not in METADATA:
             for tensor in calls.tensors_in([args, kwargs]):
                 if isinstance(tensor, LazyTensor):
@@ -290,7 +290,7 @@ class LazyTensor(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
+    ) -> object:
         if isinstance(args[0], LazyTensor) and args[0]._tape.is_viewing:
             return args[0]._tape.add_view(op, args, kwargs or {})
         plain = private.map_instances(LazyTensor, lambda lazy: lazy._value, (args, kwargs or {}))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import nn
 
 from nonlin.models import forwards, patching
 from nonlin.models.recompute.tracker import Scope
 
 
-def revive(kind: type[nn.Module], captures: bool, gates: Any, recomputes: bool) -> nn.Module:
+def revive(kind: type[nn.Module], captures: bool, gates: object, recomputes: bool) -> nn.Module:
     scope = Scope.EVERYTHING if recomputes else Scope.GATES if gates else None
     module = forwards.blank(kind, captures, scope)
     if recomputes:
@@ -21,7 +19,7 @@ def revive(kind: type[nn.Module], captures: bool, gates: Any, recomputes: bool) 
 def _keep_exclusions(module: nn.Module, seen: set[int]) -> None:
     """An excluded activation was stored as a stock one, which a tracker would now reach."""
 
-    def fill(state: Any) -> None:
+    def fill(state: dict[str, object]) -> None:
         del vars(module)["__setstate__"]
         module.__setstate__(state)
         _keep_exclusions(module, seen)

@@ -164,18 +164,23 @@ def _excluded(exclude: Any, paths: dict[nn.Module, list[str]]) -> set[tuple[nn.M
                 f"patch: cannot exclude {pattern!r}, which is no module's path; "
                 f"for that name at any depth, write '*.{pattern}'"
             )
-    named = {path for path in known for each in patterns if path == each or fnmatchcase(path, each)}
+    named = {
+        path
+        for path in known
+        for pattern in patterns
+        if path == pattern or fnmatchcase(path, pattern)
+    }
     return {known[path] for path in known if named & {"", *accumulate(path.split("."), _join)}}
 
 
 def _activation_functions(module: nn.Module) -> dict[str, str]:
     """The name of each attribute that holds one, and the function's own."""
     found = {}
-    for name, each in vars(module).items():
-        each = each.original if isinstance(each, forwards.SwappedFunction) else each
-        each = each.func if type(each) is functools.partial else each
-        if name != "forward" and any(each is function for function in steps.ACTIVATIONS):
-            found[name] = each.__name__
+    for name, value in vars(module).items():
+        value = value.original if isinstance(value, forwards.SwappedFunction) else value
+        value = value.func if type(value) is functools.partial else value
+        if name != "forward" and any(value is function for function in steps.ACTIVATIONS):
+            found[name] = value.__name__
     return found
 
 

@@ -31,12 +31,12 @@ Tally: TypeAlias = list[tuple[Outcome, str, int]]
 
 
 class LeftAlone(Exception):
-    """Says why something stays as it is."""
+    """The reason that PyTorch runs something itself."""
 
 
 @dataclass(repr=False)
 class Report:
-    """By module path: what each swapped part now runs, and why each skipped one was left."""
+    """The result of `patch`: by module path, what each part now runs or why it was left."""
 
     # Programs log and store its fields, so the live statuses stay out of `vars` and of copies.
     __slots__ = ("__dict__", "__weakref__", "_statuses")
@@ -78,9 +78,9 @@ class Report:
 
     def _last_pass(self) -> list[str]:
         sizes = defaultdict(list)
-        for action, detail, size in sorted(each for s in self._statuses for each in s.tally):
+        for action, detail, size in sorted(row for s in self._statuses for row in s.tally):
             sizes[action, detail].append(size / 2**20)
-        rows = [(*key, len(each), f"{sum(each):.1f}") for key, each in sizes.items()]
+        rows = [(*key, len(group), f"{sum(group):.1f}") for key, group in sizes.items()]
         if not rows:
             hint = "Print this again after a training pass, to see what it fused and dropped."
             return [hint] if self._statuses else []

@@ -20,7 +20,7 @@ _OPTIONS: list[tuple[Callable[[], object], Callable[[Any], None]]] = [
 
 
 class Settings(NamedTuple):
-    """All that decides the bits of a call's result, apart from its arguments."""
+    """The settings that decide the bits of a call's result, apart from its arguments."""
 
     device: torch.device
     autocast: torch.dtype | None

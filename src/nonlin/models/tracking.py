@@ -9,7 +9,6 @@ import re
 from contextlib import suppress
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,7 +73,7 @@ class TrackingMode(TorchFunctionMode):
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
+    ) -> object:
         kwargs = kwargs or {}
         if is_compiling():  # first, since Dynamo traces this method too
             return func(*args, **kwargs)

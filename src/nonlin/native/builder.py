@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -32,12 +32,12 @@ def _comparison(sign: str) -> Callable[[Word, Number], Word]:
 class Word:
     """An integer, a truth value of 0 or 1, or an address. `a[i]` is the i-th word at address a."""
 
-    def __init__(self, f: Function, value: Any) -> None:
+    def __init__(self, f: Function, value: ir.Value) -> None:
         self.f = f
         self._value = value
 
     @property
-    def value(self) -> Any:
+    def value(self) -> ir.Value:
         return self._value
 
     __add__ = _arithmetic("add")
@@ -56,7 +56,7 @@ class Word:
     equals = _comparison("==")
     differs = _comparison("!=")
 
-    def pointer(self, pointee: Any = WORD) -> Any:
+    def pointer(self, pointee: ir.Type = WORD) -> ir.Value:
         return self.f.builder.inttoptr(self.value, pointee.as_pointer())
 
     def slot(self, index: Number) -> Word:
@@ -82,7 +82,7 @@ class Variable(Word):
     """A word that can be assigned. Each use reads its current value."""
 
     @property
-    def value(self) -> Any:
+    def value(self) -> ir.Value:
         return self.f.builder.load(self._value)
 
     def set(self, value: Number) -> None:
@@ -98,13 +98,13 @@ class Function:
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.args = [self.word(arg) for arg in self.function.args]
 
-    def word(self, value: Any) -> Word:
+    def word(self, value: ir.Value) -> Word:
         return Word(self, value)
 
-    def raw(self, number: Number) -> Any:
+    def raw(self, number: Number) -> ir.Value:
         return number.value if isinstance(number, Word) else WORD(number)
 
-    def allocate(self, kind: Any) -> Any:
+    def allocate(self, kind: ir.Type) -> ir.Value:
         """Stack space that is taken once, however often this point is reached."""
         block = self.builder.block
         self.builder.position_at_start(self.function.entry_basic_block)
@@ -151,7 +151,7 @@ class Function:
         """Call a C function that returns an `int`, and so leaves junk in half of the word."""
         return self.call(callee, *args) & 0xFFFFFFFF
 
-    def intrinsic(self, name: str, result: Any, *args: Any) -> Any:
+    def intrinsic(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [arg.type for arg in args])
         return self.builder.call(self.function.module.declare_intrinsic(name, (), signature), args)
 
@@ -185,5 +185,5 @@ class Function:
             yield counter
             counter.set(counter + 1)
 
-    def _test(self, condition: Word) -> Any:
+    def _test(self, condition: Word) -> ir.Value:
         return self.builder.icmp_signed("!=", condition.value, WORD(0))

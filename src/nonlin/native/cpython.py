@@ -37,7 +37,7 @@ def forever(value: object) -> int:
 
 
 class Python:
-    """Writes calls into a function that holds the GIL. `py.PyTuple_New(2)` is that C function."""
+    """A writer of C API calls, in a function that holds the GIL: `py.PyTuple_New(2)`."""
 
     def __init__(self, f: Function) -> None:
         self.f = f
@@ -73,8 +73,8 @@ class Python:
     def call(self, function: Number, *args: Number) -> Word:
         """A new reference to what a Python callable returns, or 0 if it raised."""
         vector = self.f.stack(len(args)) if args else self.f.constant(0)
-        for index, each in enumerate(args):
-            vector[index] = each
+        for index, arg in enumerate(args):
+            vector[index] = arg
         return self.PyObject_Vectorcall(function, vector, len(args), 0)
 
     def look_up(self, mapping: Word, key: Word) -> Word:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import llvmlite.binding as llvm
 
@@ -14,6 +14,7 @@ from nonlin.native.address_space import MIB, require_room
 from nonlin.native.target import Target, host, with_llvm
 from nonlin.utils.errors import KernelError
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 # Lines of IR. The good register allocator takes quadratic time, so longer code gets the quick one.
@@ -71,20 +72,19 @@ class Code:
         return [engine.get_function_address(name) for name in functions]
 
 
-def compiled_once(kept: MutableMapping[Any, Any], key: Any, make: Callable[[], T]) -> T:
-    """`kept[key]`, made by just one of the threads that ask for it."""
+def compiled_once(made: dict[K, T], key: K, make: Callable[[], T]) -> T:
+    """`made[key]`, made by just one of the threads that ask for it."""
 
     def fill() -> None:
-        if key not in kept:
-            kept[key] = make()
+        if key not in made:
+            made[key] = make()
 
-    if key not in kept:
+    if key not in made:
         with_llvm(fill)
-    made: T = kept[key]
-    return made
+    return made[key]
 
 
 def for_the_process(make: Callable[[], T]) -> Callable[[], T]:
     """Decorate a function whose one result holds code that is never to be freed."""
-    kept: dict[None, T] = {}
-    return cache(wraps(make)(lambda: compiled_once(kept, None, make)))
+    made: dict[None, T] = {}
+    return cache(wraps(make)(lambda: compiled_once(made, None, make)))

@@ -38,6 +38,8 @@ def with_llvm(action: Callable[[], T]) -> T:
 
 
 class Target(NamedTuple):
+    """A processor that code is generated for."""
+
     triple: str
     cpu: str
     features: frozenset[str]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 import linecache
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.jit import is_tracing  # type: ignore[attr-defined]
+
+from nonlin.core import Activation
 
 _OPTIONS = ("out", "inplace", "where", "dtype")
 _WRITTEN_OUT = (nn.Softsign, nn.Tanhshrink)  # PyTorch has no operator for these
@@ -19,7 +22,9 @@ class ActivationModule(nn.Module):
 
     __module__ = "nonlin.nn"  # the name that pickles hold
 
-    def __init__(self, activation: Any, /, *, inplace: bool = False, **parameters: Any):
+    def __init__(
+        self, activation: Activation, /, *, inplace: bool = False, **parameters: object
+    ) -> None:
         super().__init__()
         self.activation = activation
         self.inplace = inplace
@@ -42,40 +47,57 @@ class ActivationModule(nn.Module):
         return ", ".join([*parts, "inplace=True"] if self.inplace else parts)
 
 
-def module_class(name: str, activation: Any, runs: Any, has_namesake: bool) -> type[nn.Module]:
+def module_class(
+    name: str, activation: Activation, runs: Activation, has_namesake: bool
+) -> type[nn.Module]:
     """The module of a built-in, which calls `runs`. It subclasses its namesake, if there is one."""
     base = getattr(nn, name) if has_namesake else nn.Module
     declared = [p for p in inspect.signature(runs).parameters.values() if p.name not in _OPTIONS]
     count = 1 if base is not nn.Module else len(runs._definition.inputs)
     inputs, held = declared[:count], declared[count:]
     is_packable = inputs[-1].default is None
-    passed = {each.name: f"self.{each.name}" for each in held}
+    passed = {parameter.name: f"self.{parameter.name}" for parameter in held}
     if is_packable:
         dim = held.pop().replace(default=-1, kind=inputs[0].kind)
         held, passed["dim"] = [dim, *held], f"self.dim if {inputs[-1].name} is None else None"
     inherited = [] if base is nn.Module else list(inspect.signature(base).parameters.values())
-    inherited = [each for each in inherited if each.kind is each.POSITIONAL_OR_KEYWORD]
-    if any(each.name == "inplace" for each in inherited):
+    inherited = [
+        parameter for parameter in inherited if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    ]
+    if any(parameter.name == "inplace" for parameter in inherited):
         passed["inplace"] = "self.inplace"
     # The parameters that we add. A namesake's instance that patch has moved here lacks them.
-    own = held if base is nn.Module else [each for each in held if each.kind is each.KEYWORD_ONLY]
-    defaults = {} if base is nn.Module else {each.name: each.default for each in own}
+    own = (
+        held
+        if base is nn.Module
+        else [parameter for parameter in held if parameter.kind is parameter.KEYWORD_ONLY]
+    )
+    defaults = {} if base is nn.Module else {parameter.name: parameter.default for parameter in own}
 
-    members: dict[str, Any] = {"__module__": "nonlin.nn", **defaults}
-    members["__doc__"] = f"`nonlin.{activation.__name__}` as a module."
+    members: dict[str, object] = {"__module__": "nonlin.nn", **defaults}
+    doc = f"`nonlin.{activation.__name__}` as a module."
     if not defaults and any(isinstance(parameter.default, float) for parameter in own):
-        members["__doc__"] += " A parameter given as a `torch.nn.Parameter` is learned."
+        doc += " A parameter given as a `torch.nn.Parameter` is learned."
+    members["__doc__"] = doc
     members["forward"] = _forward(name, base, runs, inputs, passed, defaults)
     if own:
         members.update(_construction(base, inherited, own, defaults))
     return type(name, (base,), members)
 
 
-def _forward(name: str, base: Any, runs: Any, inputs: Any, passed: Any, defaults: Any) -> Any:
+def _forward(
+    name: str,
+    base: type[nn.Module],
+    runs: Activation,
+    inputs: list[inspect.Parameter],
+    passed: dict[str, str],
+    defaults: dict[str, object],
+) -> object:
     """Written out as text, which is quicker, and gives Dynamo a code object for each class."""
-    names = [each.name for each in inputs] if len(inputs) > 1 else ["input"]
+    names = [parameter.name for parameter in inputs] if len(inputs) > 1 else ["input"]
     declared = [
-        f"{n}=None" if each.default is None else n for n, each in zip(names, inputs, strict=True)
+        f"{n}=None" if parameter.default is None else n
+        for n, parameter in zip(names, inputs, strict=True)
     ]
     lines = [f"def forward(self, {', '.join(declared)}):"]
     if base is not nn.Module and base not in _WRITTEN_OUT:
@@ -95,15 +117,20 @@ def _forward(name: str, base: Any, runs: Any, inputs: Any, passed: Any, defaults
     return forward
 
 
-def _construction(base: Any, inherited: Any, own: Any, defaults: Any) -> dict[str, Any]:
+def _construction(
+    base: type[nn.Module],
+    inherited: list[inspect.Parameter],
+    own: list[inspect.Parameter],
+    defaults: dict[str, object],
+) -> dict[str, object]:
     me = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     signature = inspect.Signature([me, *inherited, *own])
-    names = [each.name for each in own]
+    names = [parameter.name for parameter in own]
 
-    def __init__(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: nn.Module, /, *args: object, **kwargs: object) -> None:
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
-        base.__init__(self, *(bound.arguments[each.name] for each in inherited))
+        base.__init__(self, *(bound.arguments[parameter.name] for parameter in inherited))
         for name in names:
             (setattr if defaults else _hold)(self, name, bound.arguments[name])
 
@@ -115,30 +142,32 @@ def _construction(base: Any, inherited: Any, own: Any, defaults: Any) -> dict[st
 
 
 def _suits_namesake(
-    module: nn.Module, x: Tensor, names: tuple[str, ...], defaults: dict[str, Any]
+    module: nn.Module, x: Tensor, names: tuple[str, ...], defaults: dict[str, object]
 ) -> bool:
     if isinstance(module, nn.PReLU):
         return module.weight.dtype == x.dtype
     held = {name: getattr(module, name) for name in names}
-    if any(isinstance(each, Tensor) for each in held.values()):
+    if any(isinstance(value, Tensor) for value in held.values()):
         return False
     has_no_gradient = held.get("inplace") and held.get("negative_slope", 0) < 0
     return x.is_floating_point() and not has_no_gradient and _is_usual(module, defaults)
 
 
-def _is_usual(module: nn.Module, defaults: dict[str, Any]) -> bool:
+def _is_usual(module: nn.Module, defaults: dict[str, object]) -> bool:
     given = [getattr(module, name) for name in defaults]
-    return not any(isinstance(each, Tensor) for each in given) and given == list(defaults.values())
+    return not any(isinstance(value, Tensor) for value in given) and given == list(
+        defaults.values()
+    )
 
 
-def _hold(module: nn.Module, name: str, value: Any) -> None:
+def _hold(module: nn.Module, name: str, value: object) -> None:
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
         module.register_buffer(name, value)
     else:
         setattr(module, name, value)
 
 
-def _shown(module: nn.Module, names: Any) -> list[str]:
+def _shown(module: nn.Module, names: Sequence[str]) -> list[str]:
     values = {name: getattr(module, name) for name in names}
     return [
         f"{name}=<tensor {tuple(value.shape)}>"

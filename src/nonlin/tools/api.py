@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from nonlin.core import Activation
 from nonlin.tools import own
@@ -13,7 +14,7 @@ from nonlin.tools.reports import Outcome
 from nonlin.utils.printing import suggest
 
 
-def audit(*activations: Activation | str, **options: Any) -> Outcome:
+def audit(*activations: Activation | str, **options: object) -> Outcome:
     """Measure error, as `nonlin audit` does. Its options are keywords, such as `dtype="float32"`.
 
     The result prints as the command's table, and has `rows` and `passed`.
@@ -21,7 +22,7 @@ def audit(*activations: Activation | str, **options: Any) -> Outcome:
     return audit_command.report(_arguments(audit_command, "audit", activations, options))
 
 
-def bench(*activations: Activation | str, **options: Any) -> Outcome:
+def bench(*activations: Activation | str, **options: object) -> Outcome:
     """Measure speed, as `nonlin bench` does. Its options are keywords, such as `size=2**20`.
 
     The result prints as the command's table, and has `rows` and `passed`.
@@ -30,17 +31,19 @@ def bench(*activations: Activation | str, **options: Any) -> Outcome:
 
 
 class _Raising(argparse.ArgumentParser):
+    """A parser that raises where the command line would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{self.prog}: {message}")
 
 
 def _arguments(
-    command: ModuleType, name: str, activations: tuple[Any, ...], options: dict[str, Any]
+    command: ModuleType, name: str, activations: tuple[object, ...], options: dict[str, object]
 ) -> argparse.Namespace:
     """Keywords go through the command's own parser, so the two cannot come to differ."""
     parser = _Raising(prog=f"nonlin {name}", add_help=False)
     command.add_arguments(parser)
-    known = {each.dest: each for each in parser._actions if each.option_strings}
+    known = {action.dest: action for action in parser._actions if action.option_strings}
     named = options.pop("activation", ())
     words = []
     for key, value in options.items():
@@ -51,17 +54,17 @@ def _arguments(
             words += [] if value is True else map(_word, _several(value))
     args = parser.parse_args(words)
     args.activations = [
-        own.find(each) if isinstance(each, str) else own.variant_of(each)
-        for each in (*activations, *_several(named))
+        own.find(activation) if isinstance(activation, str) else own.variant_of(activation)
+        for activation in (*activations, *_several(named))
     ]
     return args
 
 
-def _several(value: Any) -> Any:
+def _several(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple | range) else [value]
 
 
-def _word(value: Any) -> str:
+def _word(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return str(getattr(value, "__name__", value)).removeprefix("torch.")

@@ -43,7 +43,7 @@ class Variant:
     def values(self) -> dict[str, Any]:
         """Every parameter, the defaults too."""
         definition = self.activation._definition
-        names = [each.name for each in definition.parameters]
+        names = [parameter.name for parameter in definition.parameters]
         return dict(zip(names, definition.defaults(**self.parameters), strict=True))
 
     @property
@@ -64,10 +64,10 @@ class Variant:
         formula, _, scalars = definition.bind(definition.defaults(**self.parameters))
         return formula, scalars
 
-    def __call__(self, *arrays: Any, **options: Any) -> Any:
+    def __call__(self, *arrays: object, **options: Any) -> Any:
         return self.activation(*arrays, **self.parameters, **options)
 
-    def backward(self, dy: Any, *arrays: Any) -> Any:
+    def backward(self, dy: object, *arrays: object) -> Any:
         return self.activation.backward(dy, *arrays, **self.parameters)
 
     def with_values(self, values: Mapping[str, float]) -> Variant:
@@ -76,7 +76,7 @@ class Variant:
         name = f"{self.name}({shown})" if values else self.name
         return Variant(name, self.activation, self.choices, {**self.parameters, **values})
 
-    def written_out(self, library: Any) -> Callable[..., Any] | None:
+    def written_out(self, library: object) -> Callable[..., Any] | None:
         """The record's plain formula in that library's functions, if it has one."""
         plain, values = self.record and self.record.plain, tuple(self.values.values())
         return (lambda *arrays: plain(library, *arrays, *values)) if plain else None
@@ -100,18 +100,24 @@ class Variant:
 def _variants_of(activation: Activation) -> list[Variant]:
     parameters = activation._definition.parameters
     examples = RECORDS[activation.__name__].examples
-    literal = [each for each in parameters if each.choices]
-    required = {each.name: examples[each.name] for each in parameters if each.is_required}
+    literal = [parameter for parameter in parameters if parameter.choices]
+    required = {
+        parameter.name: examples[parameter.name]
+        for parameter in parameters
+        if parameter.is_required
+    }
     found = []
-    for values in itertools.product(*(each.choices for each in literal)):
+    for values in itertools.product(*(parameter.choices for parameter in literal)):
         pairs = zip(literal, values, strict=True)
-        choices = {each.name: value for each, value in pairs if value != each.default}
+        choices = {
+            parameter.name: value for parameter, value in pairs if value != parameter.default
+        }
         name = "_".join([activation.__name__, *map(str, choices.values())])
         found.append(Variant(name, activation, choices, {**required, **choices}))
     return found
 
 
-VARIANTS = {v.name: v for each in activations.values() for v in _variants_of(each)}
+VARIANTS = {v.name: v for activation in activations.values() for v in _variants_of(activation)}
 TRIALS = [
     variant.with_values(values)
     for variant in VARIANTS.values()

@@ -12,12 +12,16 @@ from contextlib import redirect_stdout, suppress
 from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nonlin.core import Activation
 from nonlin.dtypes import FLOATS
+from nonlin.ir.formula import Formula
 from nonlin.tools.catalog import Variant, find_variant
 from nonlin.utils.extras import require
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _EXAMPLE = 0.5  # for a parameter with no default; the variant's name shows it
 
@@ -45,23 +49,25 @@ def find(spelling: str) -> Variant:
     try:
         return variant_of(reduce(getattr, name.split("."), scope))
     except AttributeError:
-        there = [key for key, each in vars(scope).items() if isinstance(each, Activation)]
+        there = [key for key, value in vars(scope).items() if isinstance(value, Activation)]
         raise ValueError(f"{place} has no {name!r}; its activations are {there}") from None
     except TypeError as error:
         raise ValueError(f"{spelling}: {error}") from error
 
 
-def variant_of(activation: Any) -> Variant:
+def variant_of(activation: object) -> Variant:
     if not isinstance(activation, Activation):
         raise TypeError(f"{activation!r} is no activation; decorate it with @nonlin.activation")
     definition = activation._definition
     if definition.is_builtin:
         return find_variant(definition.name)
-    required = [each for each in definition.parameters if each.is_required]
-    choices = {each.name: each.choices[0] for each in required if each.choices}
+    required = [parameter for parameter in definition.parameters if parameter.is_required]
+    choices = {parameter.name: parameter.choices[0] for parameter in required if parameter.choices}
     name = "_".join([definition.name, *map(str, choices.values())])
     variant = Variant(name, activation, choices, choices)
-    variant = variant.with_values({each.name: _EXAMPLE for each in required if not each.choices})
+    variant = variant.with_values(
+        {parameter.name: _EXAMPLE for parameter in required if not parameter.choices}
+    )
     variant.bound()  # traces it, so that a mistake shows before any work
     return variant
 
@@ -72,13 +78,13 @@ def in_torch(variant: Variant) -> Callable[..., Any]:
         return variant.in_torch()
     torch = require("torch", extra="torch")
     definition, values = variant.activation._definition, variant.values
-    function, names = definition.function, [each.name for each in definition.inputs]
+    function, names = definition.function, [parameter.name for parameter in definition.inputs]
     formula, scalars = variant.bound()
 
-    def as_written(*tensors: Any) -> Any:
+    def as_written(*tensors: Tensor) -> object:
         return function(**dict(zip(names, tensors, strict=True)), **values)
 
-    # One that is spelled for PyTorch runs as it is. Any other is replayed from its graph.
+    # One that is spelled for PyTorch runs as it is. Any other runs as the fallback would.
     if not formula.overrides_derivative:
         with suppress(TypeError, RuntimeError, ValueError), warnings.catch_warnings(action="error"):
             trial = as_written(*(torch.ones(2, requires_grad=True) for _ in names))
@@ -91,21 +97,21 @@ def _is_plain(last: Any) -> bool:
     """Whether an autograd graph has none of our kernels, which a peer must not borrow."""
     nodes = [] if last is None else [last]
     for node in nodes:
-        nodes += {each for each, _ in node.next_functions if each and each not in nodes}
+        nodes += {earlier for earlier, _ in node.next_functions if earlier and earlier not in nodes}
     return not any("Activation" in node.name() for node in nodes)
 
 
-def _as_fallback(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callable[..., Any]:
+def _as_fallback(torch: Any, formula: Formula, scalars: tuple[float, ...]) -> Callable[..., Any]:
     from nonlin.frontends.torch.fallback import library_for
     from nonlin.frontends.torch.memory import FROM_TORCH
 
-    def prepared(part: Any) -> Callable[..., Any]:
-        constants = {each: part.constants(scalars, each) for each in FLOATS.values()}
+    def prepared(part: Formula) -> Callable[..., Any]:
+        constants = {dtype: part.constants(scalars, dtype) for dtype in FLOATS.values()}
 
-        def run(*tensors: Any) -> Any:
+        def run(*tensors: Tensor) -> object:
             like, dtype = tensors[0], FROM_TORCH[tensors[0].dtype]
             results = part.evaluate_with(library_for(like), tensors, constants[dtype], dtype)
-            return tuple(each.expand_as(like) for each in results)
+            return tuple(result.expand_as(like) for result in results)
 
         return run
 
@@ -115,13 +121,15 @@ def _as_fallback(torch: Any, formula: Any, scalars: tuple[float, ...]) -> Callab
     backward = prepared(formula.vjp(tuple(range(formula.arity))))
 
     class Supplied(torch.autograd.Function):  # type: ignore[misc]
+        """The fallback, with the derivative that the user gave."""
+
         @staticmethod
-        def forward(ctx: Any, *tensors: Any) -> Any:
+        def forward(ctx: Any, *tensors: Tensor) -> object:
             ctx.save_for_backward(*tensors)
             return forward(*tensors)[0]
 
         @staticmethod
-        def backward(ctx: Any, incoming: Any) -> Any:
-            return backward(*ctx.saved_tensors, incoming)
+        def backward(ctx: Any, grad_output: Tensor) -> object:
+            return backward(*ctx.saved_tensors, grad_output)
 
     return lambda *tensors: Supplied.apply(*tensors)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
@@ -19,13 +19,15 @@ from nonlin.native.target import host
 
 JSON_FORMAT = 1
 
+Json: TypeAlias = dict[str, Any]  # a result as it is stored
+
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
     """What a command found. It prints as the command's table, and `rows` are those of its JSON."""
 
     _text: str
-    rows: list[dict[str, Any]]
+    rows: list[Json]
     passed: bool
 
     def __repr__(self) -> str:
@@ -33,7 +35,7 @@ class Outcome:
 
 
 class Transcript:
-    """All that a command says. The heading waits for the first line, so a refusal comes alone."""
+    """A command's output. The heading waits for the first line, so a refusal comes alone."""
 
     def __init__(self, heading: str, *, is_live: bool) -> None:
         self._heading, self._is_live = heading, is_live
@@ -49,13 +51,11 @@ class Transcript:
         return "\n".join(self._lines)
 
 
-def outcome(
-    kind: str, content: dict[str, Any], said: Transcript, *, as_json: bool, passed: bool
-) -> Outcome:
+def outcome(kind: str, content: Json, said: Transcript, *, as_json: bool, passed: bool) -> Outcome:
     return Outcome(_to_json(kind, content) if as_json else str(said), content["rows"], passed)
 
 
-def machine(device: str, packages: Sequence[str]) -> dict[str, Any]:
+def machine(device: str, packages: Sequence[str]) -> Json:
     processor = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -74,19 +74,19 @@ def machine(device: str, packages: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def describe(facts: dict[str, Any]) -> str:
+def describe(facts: Json) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     return f"{facts['processor']}, {facts['system']}, device {facts['device']}\n{versions}"
 
 
-def _to_json(kind: str, content: dict[str, Any]) -> str:
+def _to_json(kind: str, content: Json) -> str:
     """Strict JSON: infinities and NaN are the strings "inf", "-inf" and "nan"."""
 
-    def strict(value: Any) -> Any:
+    def strict(value: object) -> object:
         if isinstance(value, dict):
-            return {key: strict(each) for key, each in value.items()}
+            return {key: strict(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [strict(each) for each in value]
+            return [strict(item) for item in value]
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     return json.dumps(strict({"format": JSON_FORMAT, "kind": kind, **content}), indent=1)

@@ -52,7 +52,7 @@ def _call_pytorch(
     plain = name if name in table else name.strip("_").removeprefix("special_")
     if is_operator and plain in _REFLECTED:
         plain, args, named = plain[1:], [*args, *named.values()][::-1], {}
-    if plain in ("max", "min") and any(isinstance(each, numbers.Integral) for each in args):
+    if plain in ("max", "min") and any(isinstance(arg, numbers.Integral) for arg in args):
         raise TypeError(f"{plain} along a dimension is a reduction; for a bound, write clamp")
     if plain in _OLDER:
         args, named = _from_older_overload(plain, args, named)
@@ -89,7 +89,8 @@ def _call(
         raise TypeError(unknown(f"{library}'s {name}", table))
     # A number by keyword stays one, so that a built-in can check its parameters.
     named = {
-        key: each if type(each) in (int, float) else _traced(each) for key, each in named.items()
+        key: value if type(value) in (int, float) else _traced(value)
+        for key, value in named.items()
     }
     try:
         refuse_out(named.pop("out", None))

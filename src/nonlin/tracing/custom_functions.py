@@ -24,6 +24,8 @@ _enclosing: ContextVar[tuple[FunctionCall, ...]] = ContextVar("enclosing", defau
 
 
 class TracedContext(FunctionCtx):
+    """The `ctx` that a Function gets while it is traced."""
+
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self.to_save = self.dirty_tensors = self.non_differentiable = ()
@@ -71,11 +73,11 @@ class FunctionCall:
         is_recorded: bool,
     ) -> None:
         self.function, self.kwargs = function, kwargs
-        self.args = [each.node.kind if isinstance(each, Value) else each for each in args]
-        self.traced = [at for at, each in enumerate(args) if isinstance(each, Value)]
+        self.args = [arg.node.kind if isinstance(arg, Value) else arg for arg in args]
+        self.traced = [at for at, arg in enumerate(args) if isinstance(arg, Value)]
         self.needs_input_grad = tuple(
-            is_recorded and isinstance(each, Value) and grad_modes.requires_grad(each.node)
-            for each in args
+            is_recorded and isinstance(arg, Value) and grad_modes.requires_grad(arg.node)
+            for arg in args
         )
         self._lineage = (*_enclosing.get(), self)
         self._composites: dict[int, Composite] = {}
@@ -89,7 +91,7 @@ class FunctionCall:
 
     def forward(self, args: Sequence[object]) -> tuple[TracedContext, object]:
         """Run it as PyTorch does: each output object itself then gets the derivative."""
-        operands = [_as_number(each) for each in args if isinstance(each, Value)]
+        operands = [_as_number(arg) for arg in args if isinstance(arg, Value)]
         ctx, forward = TracedContext(self.needs_input_grad), _method(self.function, "forward")
         with torch.no_grad():
             if has_setup_context(self.function):
@@ -97,18 +99,18 @@ class FunctionCall:
                 _method(self.function, "setup_context")(ctx, tuple(args), returned)
             else:
                 returned = forward(ctx, *args, **self.kwargs)
-        outputs = [_as_traced(each) for each in _as_tuple(returned)]
-        for index, each in enumerate(outputs):
-            if not (isinstance(each, Value) and each.node.kind is Kind.REAL):
+        outputs = [_as_traced(gradient) for gradient in _as_tuple(returned)]
+        for index, output in enumerate(outputs):
+            if not (isinstance(output, Value) and output.node.kind is Kind.REAL):
                 continue
-            has_gradient = any(self.needs_input_grad) and not _is_in(each, ctx.non_differentiable)
-            if _is_in(each, [*args, *outputs[:index]]) and not _is_in(each, ctx.dirty_tensors):
-                outputs[index] = each = grad_modes.detached_alias(each)
+            has_gradient = any(self.needs_input_grad) and not _is_in(output, ctx.non_differentiable)
+            if _is_in(output, [*args, *outputs[:index]]) and not _is_in(output, ctx.dirty_tensors):
+                outputs[index] = output = grad_modes.detached_alias(output)
             if has_gradient:
                 composite = self._composite(index, len(outputs))
-                each.node = node("call", *operands, each.node, attr=composite)
-            elif any(self.needs_input_grad) or not _is_in(each, args):
-                each.node = grad_modes.detached(each.node)
+                output.node = node("call", *operands, output.node, attr=composite)
+            elif any(self.needs_input_grad) or not _is_in(output, args):
+                output.node = grad_modes.detached(output.node)
         return ctx, tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
     def _composite(self, output: int, count: int) -> Composite:
@@ -116,7 +118,7 @@ class FunctionCall:
         made = Composite(
             self.function.__name__,
             arity=len(self.traced) + 1,
-            meaning=lambda *operands: operands[-1],
+            decomposition=lambda *operands: operands[-1],
             partials=lambda *_: [*self._partials(output, count), 0],
             overrides=True,
         )
@@ -134,12 +136,12 @@ class FunctionCall:
                 traced = Value.implementation.trace_user_code(
                     partial(self._gradients, backward), len(self.traced) + count, backward
                 )
-                gradients = [ZERO if each is None else each.node for each in traced]
+                gradients = [ZERO if value is None else value.node for value in traced]
                 if not is_linear(gradients, grad_outputs):
                     raise TypeError("it is not linear in grad_output, so it is no derivative")
         finally:
             _enclosing.reset(token)
-        unit = {each: ONE if at == output else ZERO for at, each in enumerate(grad_outputs)}
+        unit = {gradient: ONE if at == output else ZERO for at, gradient in enumerate(grad_outputs)}
         return list(map(Value, substitute(gradients, unit)))
 
     def _gradients(self, backward: Callable[..., object], *symbols: Value) -> list[Operand | None]:
@@ -152,13 +154,13 @@ class FunctionCall:
             args[at] = symbol != 0 if args[at] is Kind.BOOL else symbol
         ctx, returned = self.forward(args)
         pairs = zip(_as_tuple(returned), symbols[len(self.traced) :], strict=True)
-        grads = [symbol if isinstance(each, Value) else None for each, symbol in pairs]
+        grads = [symbol if isinstance(value, Value) else None for value, symbol in pairs]
         is_boxed = getattr(self.function, "boxed_grads_call", False)
         found = _as_tuple(backward(ctx, grads) if is_boxed else backward(ctx, *grads))
-        if len(found) < len(args) or any(each is not None for each in found[len(args) :]):
+        if len(found) < len(args) or any(gradient is not None for gradient in found[len(args) :]):
             raise TypeError(f"it returns {len(found)} gradients for {len(args)} arguments")
         wanted = [found[at] if self.needs_input_grad[at] else None for at in self.traced]
-        return [None if each is None else Value(_as_number(each)) for each in wanted]
+        return [None if index is None else Value(_as_number(index)) for index in wanted]
 
 
 @contextmanager
@@ -199,4 +201,4 @@ def _as_tuple(returned: object) -> tuple[object, ...]:
 
 
 def _is_in(value: object, values: Sequence[object]) -> bool:
-    return any(value is each for each in values)
+    return any(value is item for item in values)

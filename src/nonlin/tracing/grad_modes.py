@@ -9,12 +9,12 @@ from nonlin.ir.composite import Composite
 from nonlin.ir.graph import Kind, Node, node, ordered
 from nonlin.ir.value import Value, as_real
 
-_detach = Composite("detach", meaning=lambda x: x, partials=lambda x: [0], overrides=True)
+_detach = Composite("detach", decomposition=lambda x: x, partials=lambda x: [0], overrides=True)
 # A write that autograd does not see: the new value, with the old one's gradient.
 _unrecorded_write = Composite(
     "unrecorded_write",
     arity=2,
-    meaning=lambda new, old: new,
+    decomposition=lambda new, old: new,
     partials=lambda *_: [0, 1],
     overrides=True,
 )
@@ -34,9 +34,9 @@ class GradState:
 
     def requires_grad(self, result: Node) -> bool:
         known = self._requires_grad
-        for each in ordered([result], known.__contains__):
-            passes = each.kind is Kind.REAL and each.attr is not _detach
-            known.setdefault(each, passes and any(map(known.get, each.args)))
+        for current in ordered([result], known.__contains__):
+            passes = current.kind is Kind.REAL and current.attr is not _detach
+            known.setdefault(current, passes and any(map(known.get, current.args)))
         return known[result]
 
 
@@ -83,11 +83,11 @@ def detached_alias(value: Value) -> Value:
 def overwrite(target: Value, result: Value, *, is_seen: bool = True) -> Value:
     """Write in place. Autograd sees that only in the target, and only while it is recording."""
     state, written = current.get(), Value(result.node)
-    for each in state.aliases.get(id(target), [target]) if state else [target]:
-        if each is target and is_seen and is_recording():
-            each.node = written.node
-        elif requires_grad(each.node):
-            each.node = node("call", as_real(written), each.node, attr=_unrecorded_write)
+    for alias in state.aliases.get(id(target), [target]) if state else [target]:
+        if alias is target and is_seen and is_recording():
+            alias.node = written.node
+        elif requires_grad(alias.node):
+            alias.node = node("call", as_real(written), alias.node, attr=_unrecorded_write)
         else:
-            each.node = detached(written.node)
+            alias.node = detached(written.node)
     return target

@@ -30,7 +30,7 @@ class Draws:
     def is_suspect(self, name: str) -> bool:
         """Whether a generator has moved since then. It raises if this thread was seen to do so."""
         moved = self._moved()
-        if any(each in self.seen for each in moved):
+        if any(label in self.seen for label in moved):
             self.refuse(name)
         return bool(moved)
 
@@ -64,14 +64,16 @@ class Draws:
         if hasattr(sys.modules.get("numpy.random"), "random"):
             methods["np.random"] = sys.modules["numpy.random"].random
         found: dict[str, Callable[[], object]] = {}
-        for name, each in (variables | methods).items():
-            generator = each.__self__ if inspect.ismethod(each) or inspect.isbuiltin(each) else each
+        for name, value in (variables | methods).items():
+            generator = (
+                value.__self__ if inspect.ismethod(value) or inspect.isbuiltin(value) else value
+            )
             is_pythons = isinstance(generator, random.Random) and not isinstance(
                 generator, random.SystemRandom
             )
             if is_pythons or type(generator).__module__.startswith("numpy.random"):
                 called = [attribute for attribute in attributes if hasattr(generator, attribute)]
-                is_whole = name in methods or generator is each
+                is_whole = name in methods or generator is value
                 found[".".join([name, *called[-1:]]) if is_whole else name] = partial(
                     pickle.dumps, generator
                 )

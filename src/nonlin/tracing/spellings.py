@@ -23,7 +23,7 @@ Table = dict[str, Callable[..., object]]
 
 
 class _OwnDtype:
-    """`x.dtype`, which is good for casting back and nothing else."""
+    """The value of `x.dtype`, which is good for casting back and nothing else."""
 
     def __eq__(self, other: object) -> bool:
         if other is not self:
@@ -67,7 +67,7 @@ def _check_casts(*kinds: object) -> None:
 
 def _cast(input: Value, *args: object, **options: object) -> Value:
     """`to` and its kin. The booleans after the dtype are `non_blocking` and `copy`."""
-    flags = [each for each in args if isinstance(each, bool)]
+    flags = [arg for arg in args if isinstance(arg, bool)]
     _check_casts(*args[: len(args) - len(flags)], *map(options.get, ("dtype", "other", "tensor")))
     is_copy = options.get("copy") or any(flags[1:])
     return _value(input) if is_copy or _is_condition(input) else Value(input.node)
@@ -86,7 +86,7 @@ def _view_as(input: Value, other: object) -> Value:
 
 
 # Unlike a detach it is not marked as overriding, which would slow the export of every clamp.
-_without_gradient = Composite("without_gradient", meaning=lambda x: x, partials=lambda x: [0])
+_without_gradient = Composite("without_gradient", decomposition=lambda x: x, partials=lambda x: [0])
 
 
 def _clamp(input: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
@@ -109,7 +109,7 @@ def _extreme(pick: Callable[..., Value], loses: Callable[..., Value]) -> Callabl
     shared = Composite(
         pick.__name__,
         arity=2,
-        meaning=pick,
+        decomposition=pick,
         partials=lambda a, b: [share(a, b), share(b, a)],
         overrides=True,
     )
@@ -149,11 +149,11 @@ def _difference(a: Value, b: Value) -> Value:
     return ops.where((a == b) & (abs(a) == math.inf), 0, a - b)
 
 
-# Derived from its meaning, the second derivative would be 0 at a tie.
+# Derived from its decomposition, the second derivative would be 0 at a tie.
 _logaddexp = Composite(
     "logaddexp",
     arity=2,
-    meaning=lambda a, b: ops.maximum(a, b) + ops.log1p(ops.exp(-abs(_difference(a, b)))),
+    decomposition=lambda a, b: ops.maximum(a, b) + ops.log1p(ops.exp(-abs(_difference(a, b)))),
     partials=lambda a, b: [ops.sigmoid(_difference(a, b)), ops.sigmoid(_difference(b, a))],
     overrides=True,
 )

@@ -43,6 +43,8 @@ def _is_recording() -> bool:
 
 
 class _NotesDraws(TorchFunctionMode):
+    """A function mode that notes each random function that is called."""
+
     def __init__(self, draws: Draws) -> None:
         self._draws = draws
 
@@ -64,8 +66,8 @@ class _NotesDraws(TorchFunctionMode):
 @functools.cache
 def _is_random(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
-    return any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+    overloads = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
 @contextmanager
@@ -113,4 +115,4 @@ def _function_attribute(function: type[Function], name: str) -> object:
 
 
 def _has_traced(*args: object) -> bool:
-    return any(isinstance(each, Value) for each in args)
+    return any(isinstance(arg, Value) for arg in args)

@@ -24,6 +24,8 @@ from nonlin.tracing.spellings import NUMPY, OWN_DTYPE, TORCH
 
 
 class TracedValue(Value):
+    """A `Value` that answers to PyTorch's and NumPy's spellings."""
+
     __slots__ = ()
 
     trace_user_code = staticmethod(tracer.trace_user_code)

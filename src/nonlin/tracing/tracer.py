@@ -34,12 +34,12 @@ def trace_user_code(
             draws.refuse(name)
         if not draws.is_suspect(name):
             break
-    graphs = [each for each in results if each is not None]
-    if any(each.op == "input" and each not in symbols for each in ordered(graphs)):
+    graphs = [result for result in results if result is not None]
+    if any(current.op == "input" and current not in symbols for current in ordered(graphs)):
         raise TypeError(f"{name} reads a traced value of another function; pass it as an argument")
     with size_limit():
         moved = iter(substitute(graphs, dict(zip(symbols, inputs(arity), strict=True))))
-    return [None if each is None else Value(next(moved)) for each in results]
+    return [None if result is None else Value(next(moved)) for result in results]
 
 
 def _run_once(
@@ -59,7 +59,7 @@ def _run_once(
             raise
     if had_pytorch != _has_pytorch():  # the function imported it, and so ran without the hooks
         return _run_once(run, symbols, draws)
-    return [None if each is None else as_real(each) for each in returned]
+    return [None if result is None else as_real(result) for result in returned]
 
 
 def _has_pytorch() -> bool:
@@ -69,4 +69,4 @@ def _has_pytorch() -> bool:
 def _inlined(results: Sequence[Node | None]) -> list[Node]:
     """A function may make new composites in each run, so only what they compute is comparable."""
     with size_limit():
-        return inline([each for each in results if each is not None], has_lowering)
+        return inline([result for result in results if result is not None], has_lowering)

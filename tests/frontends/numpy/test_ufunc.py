@@ -201,5 +201,5 @@ def test_where_and_out_go_by_label_too():
 def test_what_labels_cannot_describe_is_a_plain_array_or_an_error():
     y = nonlin.swiglu(xr.DataArray(np.ones((2, 1))), np.ones((2, 2)))
     assert type(y) is np.ndarray and y.shape == (2, 2)
-    with pytest.raises(ValueError, match="incoming gradient has shape"):
+    with pytest.raises(ValueError, match="grad_output has shape"):
         nonlin.sigmoid.backward(np.ones((2, 3)), pd.Series([0.0, 0, 0]))

@@ -37,7 +37,7 @@ def test_what_is_saved(variant, inplace, arrange, device):
     x = arrange(torch.randn(40, 25, device=device, requires_grad=True)) * 2
     with saved_tensors() as saved:
         variant(x, inplace=inplace)
-    one_bit = variant.record.slope_bound == 1
+    one_bit = variant.record.gradient_bound == 1
     assert sum(each.untyped_storage().nbytes() for each in saved) == (125 if one_bit else 4000)
 
 

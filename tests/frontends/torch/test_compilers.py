@@ -183,7 +183,7 @@ def test_compiling_with_numbers_that_change():
 
 def test_composites_of_one_name_are_told_apart():
     def make(factor):
-        inner = Composite("same", meaning=ops.tanh, lowering=lambda dtype, x: x * factor)
+        inner = Composite("same", decomposition=ops.tanh, lowering=lambda dtype, x: x * factor)
         return nonlin.activation(lambda x: inner(x))
 
     both, x = [make(2), make(3)], torch.randn(5)

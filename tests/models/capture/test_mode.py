@@ -1,4 +1,4 @@
-"""A childless module's own formula becomes one kernel, and anything else runs as it did."""
+"""A leaf module's own formula becomes one kernel, and anything else runs as it did."""
 
 import copy
 import functools

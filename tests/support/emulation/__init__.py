@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 from nonlin.backends.cpu import Cpu
 from nonlin.backends.cuda import Cuda
 from nonlin.backends.cuda.compiler import compile_for
-from nonlin.backends.cuda.launch import Door
+from nonlin.backends.cuda.launch import DriverTable
 from nonlin.backends.metal import Metal
 from nonlin.dtypes import MASK
 from nonlin.frontends import ndarrays
@@ -75,7 +75,9 @@ class HostGpu:
         parameters = ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3
         self._launch = ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(self._run)
         self._current = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda context: 0)
-        self.door = Door(0, address_of(self._current), 0, 0, address_of(self._launch))
+        self.driver_table = DriverTable(
+            0, address_of(self._current), 0, 0, address_of(self._launch)
+        )
 
     def load(self, source, names):
         functions = ptx.parse(self.edit(compiled(source, self.architecture).ptx))

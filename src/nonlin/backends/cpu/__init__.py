@@ -27,10 +27,10 @@ _MOST_TABLES = 4
 
 
 class Cpu:
-    """`team` gives a number of our own threads, or the address of a framework's parallel-for."""
+    """The CPU back end. `pool` gives a count of our threads, or a framework's parallel-for."""
 
-    def __init__(self, team: Callable[[], int] = get_num_threads) -> None:
-        self._team = team
+    def __init__(self, pool: Callable[[], int] = get_num_threads) -> None:
+        self._pool = pool
 
     @staticmethod
     def source(program: Program) -> str:
@@ -52,7 +52,7 @@ class Cpu:
         return self.bind(code, pack_job(code.addresses[0], 64, 1), table)
 
     def bind(self, code: Code, job: bytes, arguments: bytes) -> Launch:
-        return builtin(runtime().launch, (job + arguments, self._team, code))
+        return builtin(runtime().launch, (job + arguments, self._pool, code))
 
 
 def job_of(program: Program) -> tuple[Code, bytes]:
@@ -82,10 +82,10 @@ def _tabulated(program: Program) -> Tabulated | None:
 
 def fill(filler: Program, arguments: bytes) -> bytes:
     """Its outputs, interleaved, when every 16-bit pattern is in each input that it reads."""
-    tables = [np.empty(ENTRIES, f"u{each.size}") for each in filler.output_dtypes]
+    tables = [np.empty(ENTRIES, f"u{dtype.size}") for dtype in filler.output_dtypes]
     arrays = [np.arange(ENTRIES, dtype=np.uint16)] * len(filler.input_dtypes) + tables
-    sizes = tuple(each.itemsize for each in arrays)
-    addresses = tuple(each.ctypes.data for each in arrays)
+    sizes = tuple(array.itemsize for array in arrays)
+    addresses = tuple(array.ctypes.data for array in arrays)
     loops = Loops((ENTRIES,), tuple((size,) for size in sizes), sizes, addresses).words()
     Cpu(lambda: 1).bind(*job_of(filler), arguments)(ctypes.addressof(loops))
     return np.stack(tables, 1).tobytes()

@@ -44,12 +44,12 @@ def emit_loop(program: Program, target: Target) -> str:
     nans_fit = set(program.input_dtypes) <= {BFLOAT16, MASK}
     writer = StorageWriter(target, chosen.lanes, chosen.is_paired, nans_fit)
     first, values = len(program.input_dtypes), dict[Node, Vector]()
-    for each in program.nodes:
-        if each.op == "uniform":
-            address = writer.scalar(f"getelementptr {real}, ptr %arguments, i64 {each.attr}")
-            values[each] = writer.splat(real, writer.scalar(f"load {real}, ptr {address}, align 1"))
-        elif not each.varying and each.op != "rarely" and all(a in values for a in each.args):
-            values[each] = _operation(writer, compute, each, [values[a] for a in each.args])
+    for node in program.nodes:
+        if node.op == "uniform":
+            address = writer.scalar(f"getelementptr {real}, ptr %arguments, i64 {node.attr}")
+            values[node] = writer.splat(real, writer.scalar(f"load {real}, ptr {address}, align 1"))
+        elif not node.varying and node.op != "cold" and all(a in values for a in node.args):
+            values[node] = _operation(writer, compute, node, [values[a] for a in node.args])
 
     @cache
     def look_up(address: str, offset: int, dtype: DType, width: int) -> list[Vector]:
@@ -57,25 +57,25 @@ def emit_loop(program: Program, target: Target) -> str:
         return writer.look_up(address, table, dtype, width)
 
     def body(addresses: list[str]) -> None:
-        for place, each in enumerate(program.nodes, 1):
+        for place, node in enumerate(program.nodes, 1):
             if place % _LONGEST_BLOCK == 0:
                 writer.lines += [f"  br label %part{place}", f"part{place}:"]
-            if each.op in ("input", "flag"):
-                dtype = program.input_dtypes[each.attr]
-                values[each] = writer.load(addresses[each.attr], dtype, compute)
-            elif each.op == "lookup":
-                source, column, *table = each.attr
-                values[each] = look_up(addresses[source], *table)[column]
-            elif each not in values:
-                made = _operation(writer, compute, each, [values[a] for a in each.args])
-                values[each] = (
-                    writer.abreast(made, chosen.registers) if each in chosen.ties else made
+            if node.op in ("input", "flag"):
+                dtype = program.input_dtypes[node.attr]
+                values[node] = writer.load(addresses[node.attr], dtype, compute)
+            elif node.op == "lookup":
+                source, column, *table = node.attr
+                values[node] = look_up(addresses[source], *table)[column]
+            elif node not in values:
+                made = _operation(writer, compute, node, [values[a] for a in node.args])
+                values[node] = (
+                    writer.interleaved(made, chosen.registers) if node in chosen.ties else made
                 )
         for index, dtype in enumerate(program.output_dtypes):
             address, result = addresses[first + index], values[program.results[index]]
             if program.is_summed(index):
                 places = _running_sum(writer, compute, address)
-                given = [*(writer.read(each, real) for each in places), result]
+                given = [*(writer.read(place, real) for place in places), result]
                 routines = reduction.NEXT_HIGH, reduction.next_low(program)
                 for at, routine in zip(places, routines, strict=True):
                     writer.write(at, _inline(writer, compute, routine, given))
@@ -92,7 +92,7 @@ def emit_loop(program: Program, target: Target) -> str:
         f"then outputs {list(program.output_dtypes)}\n"
         f"; arguments: {compute} values [{', '.join(program.describe_uniforms())}]\n"
     )
-    widths = [each.bits for each in program.input_dtypes]
+    widths = [dtype.bits for dtype in program.input_dtypes]
     widths += [
         2 * compute.bits if program.is_summed(i) else d.bits
         for i, d in enumerate(program.output_dtypes)
@@ -115,8 +115,8 @@ def _finish(writer: StorageWriter, program: Program) -> str:
     def body(addresses: list[str]) -> None:
         for (_, dtype), source, to in zip(summed, addresses[::2], addresses[1::2], strict=True):
             given = [
-                writer.read(each, ELEMENTS[compute])
-                for each in _running_sum(writer, compute, source)
+                writer.read(value, ELEMENTS[compute])
+                for value in _running_sum(writer, compute, source)
             ]
             writer.store(
                 to, _inline(writer, compute, reduction.total(compute, dtype), given), dtype
@@ -188,7 +188,7 @@ def _operation(writer: StorageWriter, compute: DType, current: Node, args: list[
     real, integer = ELEMENTS[compute], f"i{compute.bits}"
     if current.op in ("and", "or") and not writer.target.has_mask_registers:
         # On single bits, LLVM would pack the lanes into bytes and then unpack them.
-        wide = [writer.cast("sext", each, integer) for each in args]
+        wide = [writer.cast("sext", value, integer) for value in args]
         return writer.binary("icmp slt", writer.binary(current.op, *wide), 0)
     if current.op in _BINARY:
         return writer.binary(_BINARY[current.op], *args)
@@ -208,9 +208,9 @@ def _operation(writer: StorageWriter, compute: DType, current: Node, args: list[
             return writer.select(*args)
         case "to_bits" | "from_bits":
             return writer.cast("bitcast", args[0], integer if current.op == "to_bits" else real)
-        case "rarely":
+        case "cold":
             rare = partial(_inline, writer, compute, current.attr, args[2:])
-            return writer.rarely(args[0], args[1], rare)
+            return writer.cold_branch(args[0], args[1], rare)
         case "round":
             return writer.rounded(args[0], current.attr)
     raise NotImplementedError(f"the CPU back end has no {current.op}")

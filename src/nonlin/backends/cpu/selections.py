@@ -21,11 +21,11 @@ def only_selects(program: Program) -> bool:
     dtype, *others = {*program.input_dtypes, *program.output_dtypes} - {MASK}
     if others or dtype.bits != 16 or program.sums is not None or program.compute is not FLOAT32:
         return False
-    varying = [each for each in program.nodes if each.varying]
-    given = [*program.results, *(arg for each in varying for arg in each.args)]
-    fixed = [each for each in given if each.kind is Kind.REAL and not each.varying]
-    is_picking = all(each.op in _OPERATIONS for each in varying)
-    return is_picking and all(program.is_exact(each, dtype) for each in fixed)
+    varying = [current for current in program.nodes if current.varying]
+    given = [*program.results, *(arg for current in varying for arg in current.args)]
+    fixed = [current for current in given if current.kind is Kind.REAL and not current.varying]
+    is_picking = all(current.op in _OPERATIONS for current in varying)
+    return is_picking and all(program.is_exact(current, dtype) for current in fixed)
 
 
 def emit_step(
@@ -34,16 +34,18 @@ def emit_step(
     """`fixed` has the values that are the same for every element, in the compute type."""
     (dtype,) = {*program.input_dtypes, *program.output_dtypes} - {MASK}
     values = {
-        each: writer.narrow(value, dtype, is_exact=True) if each.kind is Kind.REAL else value
-        for each, value in fixed.items()
+        current: writer.narrow(value, dtype, is_exact=True) if current.kind is Kind.REAL else value
+        for current, value in fixed.items()
     }
-    for each in program.nodes:
-        if each.op == "input":
-            values[each] = writer.read(addresses[each.attr], "i16")
-        elif each.op == "flag":
-            values[each] = writer.load_mask(addresses[each.attr], 16)
-        elif each.varying:
-            values[each] = _operation(writer, dtype, each.op, [values[arg] for arg in each.args])
+    for current in program.nodes:
+        if current.op == "input":
+            values[current] = writer.read(addresses[current.attr], "i16")
+        elif current.op == "flag":
+            values[current] = writer.load_mask(addresses[current.attr], 16)
+        elif current.varying:
+            values[current] = _operation(
+                writer, dtype, current.op, [values[arg] for arg in current.args]
+            )
     outputs = addresses[len(program.input_dtypes) :]
     for address, result in zip(outputs, program.results, strict=True):
         if result.kind is Kind.BOOL:

@@ -12,7 +12,9 @@ ELEMENTS = {FLOAT16: "i16", BFLOAT16: "i16", FLOAT32: "float", FLOAT64: "double"
 
 
 class StorageWriter(VectorWriter):
-    """If it is paired, the lanes hold a step's even elements and then its odd ones.
+    """A writer of loads and stores, which convert between storage and compute types.
+
+    If it is paired, the lanes hold a step's even elements and then its odd ones.
 
     Two bfloat16 then come out of a 32-bit word by a shift and a mask, and no lane is crossed.
     """
@@ -132,7 +134,7 @@ class StorageWriter(VectorWriter):
         even, odd = self.split(bits, 2)
         even = self.binary("lshr", even, 16) if which == "high" else even
         odd = self.binary("shl", odd, 16) if which == "low" else odd
-        even, odd = (self.cast("bitcast", each, "i16", self.lanes) for each in (even, odd))
+        even, odd = (self.cast("bitcast", half, "i16", self.lanes) for half in (even, odd))
         return self.shuffle(even, [i + i % 2 * self.lanes for i in range(self.lanes)], odd)
 
     def _with_empty_nans(self, value: Vector) -> Vector:

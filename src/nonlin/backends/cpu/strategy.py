@@ -18,10 +18,12 @@ _TABLE_COST = {128: 13, 256: 16, 512: 32}
 
 
 class Strategy(NamedTuple):
+    """A layout of a program's values over vector registers."""
+
     registers: int  # that each value fills: several hide the latency of a chain
     lanes: int
     is_paired: bool = False  # see `StorageWriter`
-    ties: frozenset[Node] = frozenset()  # see `VectorWriter.abreast`
+    ties: frozenset[Node] = frozenset()  # see `VectorWriter.interleaved`
     is_on_patterns: bool = False  # see `selections.py`
 
 
@@ -35,7 +37,7 @@ def choose(program: Program, target: Target) -> Strategy:
     is_narrow = {*program.input_dtypes, *written} <= {BFLOAT16, MASK}
     # Arm widens and narrows in one instruction as it is.
     is_paired = is_narrow and target.is_x86 and program.compute is FLOAT32 and wanted > 1
-    links = [each for each in program.nodes if each.op == "fma" and each.varying]
+    links = [node for node in program.nodes if node.op == "fma" and node.varying]
     can_tie = wanted > 1 and (target.is_arm or (target.is_x86 and not target.missing))
     return Strategy(registers, lanes, is_paired, frozenset(links[1::2] if can_tie else ()))
 

@@ -14,10 +14,12 @@ from nonlin.ir.lower import Program
 from nonlin.native.target import Target
 
 ENTRIES = 1 << 16
-_MOST = 2  # a value and its slope. Any more would not stay in the cache
+_MOST = 2  # a value and its derivative. Any more would not stay in the cache
 
 
 class Tabulated(NamedTuple):
+    """A program split into one that fills tables, and one that reads them."""
+
     filler: Program  # its outputs are the tables
     reader: Program  # it takes them, interleaved, after its own arguments
     filled: dict[bytes, bytes]  # from the program's arguments to the reader's
@@ -27,26 +29,26 @@ def tabulate(program: Program, target: Target) -> Tabulated | None:
     if program.compute is not FLOAT32 or all(dtype.bits != 16 for dtype in program.input_dtypes):
         return None
     sources: dict[Node, frozenset[int]] = {}
-    for each in program.nodes:
-        own = [each.attr] if each.op in ("input", "flag") else []
-        sources[each] = frozenset(own).union(*(sources[arg] for arg in each.args))
+    for current in program.nodes:
+        own = [current.attr] if current.op in ("input", "flag") else []
+        sources[current] = frozenset(own).union(*(sources[arg] for arg in current.args))
     is_whole = len(program.results) == 1 and program.output_dtypes[0].bits == 16
     is_whole = is_whole and not program.sums and len(sources[program.results[0]]) == 1
-    mixed = [arg for each in program.nodes if len(sources[each]) > 1 for arg in each.args]
+    mixed = [arg for current in program.nodes if len(sources[current]) > 1 for arg in current.args]
     chosen = [
-        each
-        for each in dict.fromkeys([*mixed, *program.results])
-        if each.kind is Kind.REAL and len(sources[each]) == 1
-        if program.input_dtypes[min(sources[each])].bits == 16
-        if repays_a_table(ordered([each]), target, is_stored=is_whole)
+        current
+        for current in dict.fromkeys([*mixed, *program.results])
+        if current.kind is Kind.REAL and len(sources[current]) == 1
+        if program.input_dtypes[min(sources[current])].bits == 16
+        if repays_a_table(ordered([current]), target, is_stored=is_whole)
     ]
     if not 0 < len(chosen) <= _MOST:
         return None
     dtype = program.output_dtypes[0] if is_whole else FLOAT32
     table = len(program.uniform_nodes) * FLOAT32.size, dtype, len(chosen)
     lookups = {
-        each: node("lookup", attr=(min(sources[each]), index, *table))
-        for index, each in enumerate(chosen)
+        current: node("lookup", attr=(min(sources[current]), index, *table))
+        for index, current in enumerate(chosen)
     }
     reader = program.giving(
         substitute(program.results, lookups), program.output_dtypes, program.sums

@@ -10,6 +10,8 @@ from nonlin.native.target import Target
 
 
 class Vector(NamedTuple):
+    """A vector value in LLVM IR."""
+
     element: str
     lanes: int
     name: str
@@ -23,7 +25,7 @@ class Vector(NamedTuple):
 
 
 class VectorWriter:
-    """Appends instructions to `lines`, each on `lanes` elements."""
+    """A writer of LLVM IR. It appends instructions to `lines`, each on `lanes` elements."""
 
     def __init__(self, target: Target, lanes: int) -> None:
         self.target = target
@@ -39,7 +41,7 @@ class VectorWriter:
     def label(self) -> str:
         return f"b{len(self.lines)}"
 
-    def rarely(self, condition: Vector, usual: Vector, rare: Callable[[], Vector]) -> Vector:
+    def cold_branch(self, condition: Vector, usual: Vector, rare: Callable[[], Vector]) -> Vector:
         """A select whose chosen side is worked out only if some lane wants it."""
         label = self.label()
         self.lines += [f"  br label %{label}", f"{label}:"]
@@ -88,19 +90,19 @@ class VectorWriter:
         first, second = self.join(*parts[: len(parts) // 2]), self.join(*parts[len(parts) // 2 :])
         return self.shuffle(first, range(2 * first.lanes), second)
 
-    def abreast(self, value: Vector, registers: int) -> Vector:
+    def interleaved(self, value: Vector, registers: int) -> Vector:
         """The same value, at a point that all its registers must reach together. It is no code.
 
         LLVM would finish one register's chain before it starts the next, to save registers. A
         processor cannot look far enough ahead to overlap chains as long as ours.
         """
         parts = self.split(value, registers)
-        kinds = f"{{{', '.join(each.type for each in parts)}}}"
+        kinds = f"{{{', '.join(part.type for part in parts)}}}"
         places = ["=w" if self.target.is_arm else "=v"] * registers + [*map(str, range(registers))]
         given = ", ".join(map(str, parts))
         tied = self.scalar(f'call {kinds} asm "", "{",".join(places)}"({given}) memory(none)')
         names = [self.scalar(f"extractvalue {kinds} {tied}, {i}") for i in range(registers)]
-        return self.join(*(parts[0]._replace(name=each) for each in names))
+        return self.join(*(parts[0]._replace(name=name) for name in names))
 
     def binary(self, op: str, a: Vector, b: Vector | float) -> Vector:
         b = b if isinstance(b, Vector) else self.constant(a.element, b)._replace(lanes=a.lanes)

@@ -67,8 +67,8 @@ def _shared_handler() -> int:
             operand[OperandField.DENSE] = 1
             filled.set(filled + 1)
     threads.get_num_threads()  # fills the cell
-    team = f.constant(ctypes.addressof(threads.cell))[0]
-    f.call(runtime().run, job, loops, given[_LIST_ITEMS][0][_DATA], team)
+    pool = f.constant(ctypes.addressof(threads.cell))[0]
+    f.call(runtime().run, job, loops, given[_LIST_ITEMS][0][_DATA], pool)
     f.leave()
     code = Code(str(module), "handler")
     forever((code, threads.cell))

@@ -15,7 +15,7 @@ from nonlin.utils.caching import cached_on_owner
 
 
 class Cuda:
-    """`device` is asked at each load. `stream` gives the handle of the stream at each launch."""
+    """The CUDA back end. It asks for `device` at each load, and `stream` at each launch."""
 
     def __init__(self, device: Callable[[], Device], stream: Callable[[], int]) -> None:
         self._device, self._stream = device, stream
@@ -27,7 +27,7 @@ class Cuda:
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         device, uniforms = self._device(), program.encoded_uniforms(scalars)
         functions = _functions(program, device)
-        return make_launch(program, functions, uniforms, device.door, self._stream)
+        return make_launch(program, functions, uniforms, device.driver_table, self._stream)
 
 
 @cached_on_owner

@@ -22,7 +22,7 @@ class Checked:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(self.raw, name)
 
-        def checked(*args: Any) -> Any:
+        def checked(*args: object) -> object:
             status, *results = function(*args)
             if status != 0:
                 raise KernelError(f"{name} failed: {getattr(status, 'name', status)}")
@@ -40,7 +40,7 @@ def api(name: str) -> Checked:
 
 def driver_error(name: str, status: int) -> KernelError:
     """The error for a status that native code got."""
-    known = {each.value: each.name for each in api("driver").raw.CUresult}
+    known = {result.value: result.name for result in api("driver").raw.CUresult}
     return KernelError(f"{name} failed: {known.get(status, status)}")
 
 

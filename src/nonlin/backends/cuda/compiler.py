@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nonlin.backends.cuda import cache
 from nonlin.backends.cuda.calls import api
@@ -13,6 +13,8 @@ OLDEST_ARCHITECTURE = 75
 
 
 class Compiled(NamedTuple):
+    """What NVRTC made of a source."""
+
     image: bytes  # a cubin, or else PTX
     ptx: str
     log: str
@@ -43,9 +45,12 @@ def image_for(source: str, architecture: int, options: Sequence[str] = ()) -> by
 def compile_for(source: str, architecture: int, options: Sequence[str] = ()) -> Compiled:
     """A cubin, as an older driver refuses a newer NVRTC's PTX; PTX for a GPU new to NVRTC."""
     nvrtc = api("nvrtc")
-    known = max((each for each in architectures() if each <= architecture), default=architecture)
+    known = max(
+        (supported for supported in architectures() if supported <= architecture),
+        default=architecture,
+    )
     target = f"sm_{known}" if known == architecture else f"compute_{known}"
-    flags = [each.encode() for each in (f"--gpu-architecture={target}", *options)]
+    flags = [option.encode() for option in (f"--gpu-architecture={target}", *options)]
     program = nvrtc.nvrtcCreateProgram(source.encode(), b"nonlin.cu", 0, [], [])
     try:
         try:
@@ -59,7 +64,7 @@ def compile_for(source: str, architecture: int, options: Sequence[str] = ()) -> 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _fetch(program: Any, part: str) -> bytes:
+def _fetch(program: object, part: str) -> bytes:
     nvrtc = api("nvrtc")
     buffer = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program))
     getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)

@@ -79,7 +79,7 @@ def _entry_points(program: Program) -> str:
     parts = [f"struct {layout} {{ long long words[{grid.layout_capacity(program)}]; }};"]
     for kernel in signature.kernels(program):
         parameters = [
-            *(each.pointer("") for each in signature.operands(program)),
+            *(operand.pointer("") for operand in signature.operands(program)),
             "long long count",
             "long long first_thread",
         ]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from nonlin.backends.cuda.calls import api, driver_function
 from nonlin.backends.cuda.compiler import image_for
-from nonlin.backends.cuda.launch import Door
+from nonlin.backends.cuda.launch import DriverTable
 from nonlin.utils.locks import fork_safe_lock
 
 T = TypeVar("T")
@@ -18,6 +18,8 @@ _devices: dict[int, Device] = {}
 
 
 class Device:
+    """One GPU, with its primary context."""
+
     def __init__(self, ordinal: int) -> None:
         self.driver = driver = api("driver")
         driver.cuInit(0)
@@ -32,11 +34,13 @@ class Device:
         )
         self.architecture: int = 10 * major + minor
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
-        self.door = Door(int(self._context), *map(driver_function, Door._fields[1:]))
+        self.driver_table = DriverTable(
+            int(self._context), *map(driver_function, DriverTable._fields[1:])
+        )
         # Never unloaded: a captured graph may go on launching a kernel whose activation is gone.
-        self._modules: dict[bytes, Any] = {}
+        self._modules: dict[bytes, object] = {}
 
-    def _within(self, action: Callable[..., T], *args: Any) -> T:
+    def _within(self, action: Callable[..., T], *args: object) -> T:
         self.driver.cuCtxPushCurrent(self._context)
         try:
             return action(*args)

@@ -22,7 +22,7 @@ from nonlin.native.jit import Code, for_the_process
 MAX_BLOCKS = 2**31 - 1
 
 
-class Door(NamedTuple):
+class DriverTable(NamedTuple):
     """What native code needs of a GPU: its context, and the addresses of the driver's functions."""
 
     context: int
@@ -33,9 +33,9 @@ class Door(NamedTuple):
 
 
 class _Own(IntEnum):
-    """A launch's own words, after those of its `Door`."""
+    """A launch's own words, after those of its `DriverTable`."""
 
-    FUNCTIONS = len(Door._fields)  # for operands that are all dense, and for any
+    FUNCTIONS = len(DriverTable._fields)  # for operands that are all dense, and for any
     PER_BLOCK = FUNCTIONS + 2  # the elements of a block, likewise
     MAX_BLOCKS = PER_BLOCK + 2
     CAPACITY = MAX_BLOCKS + 1  # of the layout, in words
@@ -48,13 +48,13 @@ def make_launch(
     program: Program,
     functions: Sequence[int],
     uniforms: bytes,
-    door: Door,
+    driver_table: DriverTable,
     stream: Callable[[], int],
 ) -> Launch:
     ends = signature.kernels(program)[0], signature.kernels(program)[-1]
-    per_block = [grid.TILE * grid.elements_per_thread(program, each) for each in ends]
+    per_block = [grid.TILE * grid.elements_per_thread(program, kernel) for kernel in ends]
     words = [
-        *door,
+        *driver_table,
         functions[0],
         functions[-1],
         *per_block,
@@ -67,8 +67,10 @@ def make_launch(
 
 
 def _fail(program: Program, step: int, status: int) -> NoReturn:
-    """`step` is the place in `Door` of the function that failed, or 0 with a count of loops."""
-    raise driver_error(Door._fields[step], status) if step else grid.too_deep(program, status)
+    """`step` is the failed function's place in `DriverTable`, or 0 with a count of loops."""
+    raise (
+        driver_error(DriverTable._fields[step], status) if step else grid.too_deep(program, status)
+    )
 
 
 @for_the_process
@@ -96,7 +98,7 @@ def _native() -> int:
 
 def _driver(f: Function, words: Word, name: str, *args: Word | int) -> None:
     """Call the driver. If that fails, leave with the step in the high half and the status below."""
-    step = Door._fields.index(name)
+    step = DriverTable._fields.index(name)
     status = f.call_int(words[step], *args)
     f.leave_if(status, status | step << 32)
 
@@ -105,7 +107,7 @@ def _define_within(module: ir.Module, batches: Function) -> Function:
     """within(words, loops, stream). An autograd thread may have no context, or another GPU's."""
     f = Function(module, "within", 3)
     words, current = f.args[0], f.stack(1)
-    context = words[Door._fields.index("context")]
+    context = words[DriverTable._fields.index("context")]
     current[0] = 0
     _driver(f, words, "cuCtxGetCurrent", current)
     with f.when(current[0].equals(context)):

@@ -81,7 +81,7 @@ $function Place locate(Index index, Words layout) {
 
 def access_helpers(program: Program, dialect: Dialect) -> list[str]:
     moves = []
-    dtypes = [each.dtype for each in signature.operands(program) if not each.is_mask]
+    dtypes = [operand.dtype for operand in signature.operands(program) if not operand.is_mask]
     for element in sorted({signature.STORAGE[dtype] for dtype in dtypes}):
         wide, lanes = dialect.wide[element]
         moves.append(_MOVES.substitute(vars(dialect), T=element, Wide=wide, lanes=lanes))

@@ -11,6 +11,8 @@ from nonlin.ir.lower import Program
 
 @dataclass(frozen=True)
 class Dialect:
+    """The spellings of one GPU language."""
+
     title: str
     preamble: str  # at file scope
     function: str  # the qualifiers of a helper function

@@ -65,29 +65,32 @@ def scalar_parameters(program: Program) -> list[str]:
 def element_functions(program: Program, dialect: Dialect) -> list[str]:
     """`element`, after the routines that it calls."""
     compute, lines, names = program.compute, list[str](), dict[Node, str]()
-    for each in program.nodes:
-        if each.op == "input":
-            value = _widened(f"in{each.attr}", program.input_dtypes[each.attr], compute)
-            names[each] = _bind(lines, STORAGE[compute], value)
+    for node in program.nodes:
+        if node.op == "input":
+            value = _widened(f"in{node.attr}", program.input_dtypes[node.attr], compute)
+            names[node] = _bind(lines, STORAGE[compute], value)
         else:
-            names[each] = _operation(
-                lines, compute, dialect, each, [names[arg] for arg in each.args]
+            names[node] = _operation(
+                lines, compute, dialect, node, [names[arg] for arg in node.args]
             )
 
     # A term of a sum is not rounded.
     outputs = [
-        each._replace(dtype=compute) if program.is_summed(index) else each
-        for index, each in enumerate(signature.outputs(program))
+        output._replace(dtype=compute) if program.is_summed(index) else output
+        for index, output in enumerate(signature.outputs(program))
     ]
     pairs = zip(program.results, outputs, strict=True)
-    results = ", ".join(narrowed(names[result], compute, each.dtype) for result, each in pairs)
-    members = " ".join(f"{_declare(each)};" for each in outputs)
+    results = ", ".join(narrowed(names[result], compute, output.dtype) for result, output in pairs)
+    members = " ".join(f"{_declare(output)};" for output in outputs)
     parameters = ", ".join([*map(_declare, signature.inputs(program)), *scalar_parameters(program)])
     qualifiers = dialect.long_function if len(program.nodes) > _LONG else dialect.function
-    routines = dict.fromkeys(each.attr for each in program.nodes if each.op == "rarely")
+    routines = dict.fromkeys(node.attr for node in program.nodes if node.op == "cold")
     return [
         *(text for op, text in dialect.helpers.items() if any(n.op == op for n in program.nodes)),
-        *(routine_function(each, compute, dialect, dialect.long_function) for each in routines),
+        *(
+            routine_function(routine, compute, dialect, dialect.long_function)
+            for routine in routines
+        ),
         f"struct Results {{ {members} }};",
         "\n".join(
             [
@@ -102,7 +105,7 @@ def element_functions(program: Program, dialect: Dialect) -> list[str]:
 
 def routine_function(routine: Routine, compute: DType, dialect: Dialect, qualifiers: str) -> str:
     real, lines = STORAGE[compute], list[str]()
-    known = {each: f"a{index}" for index, each in enumerate(routine.symbols)}
+    known = {symbol: f"a{index}" for index, symbol in enumerate(routine.symbols)}
     (result,) = fold([routine.result], partial(_operation, lines, compute, dialect), known)
     parameters = ", ".join(f"{real} {name}" for name in known.values())
     return "\n".join(
@@ -119,7 +122,7 @@ def _operation(
         return _leaf(current, compute, spelled)
     if current.op == "round":
         value = _widened(narrowed(args[0], compute, current.attr), current.attr, compute)
-    elif current.op == "rarely":
+    elif current.op == "cold":
         value = f"{args[0]} ? {current.attr.name}({', '.join(args[2:])}) : {args[1]}"
     else:
         value = spelled[current.op].format(*args)

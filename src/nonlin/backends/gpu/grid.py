@@ -14,7 +14,7 @@ _MAX_WORDS = 448  # both APIs take 4 KiB of arguments
 
 def width(program: Program) -> int:
     """Consecutive elements in a group: whole wide accesses, and a whole byte of a mask."""
-    if any(each.is_mask for each in signature.operands(program)):
+    if any(operand.is_mask for operand in signature.operands(program)):
         return 8
     return _ACCESS // _narrowest(program)
 
@@ -46,4 +46,4 @@ def too_deep(program: Program, depth: int) -> ValueError:
 
 
 def _narrowest(program: Program) -> int:
-    return min(each.dtype.size for each in signature.operands(program) if not each.is_mask)
+    return min(operand.dtype.size for operand in signature.operands(program) if not operand.is_mask)

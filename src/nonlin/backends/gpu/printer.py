@@ -21,7 +21,7 @@ def print_kernels(program: Program, dialect: Dialect) -> str:
 
 def print_library(program: Program, dialect: Dialect) -> str:
     """All but the entry points, for a framework that writes its own."""
-    for dtype in (program.dtype, *(each.dtype for each in signature.arrays(program))):
+    for dtype in (program.dtype, *(operand.dtype for operand in signature.arrays(program))):
         if dtype.compute not in dialect.operations:
             raise ValueError(
                 f"{program.name}: {dialect.title} has no {dtype}; use float16, bfloat16 or float32"
@@ -52,7 +52,7 @@ def _header(program: Program, dialect: Dialect) -> str:
     def entry(name: str, meaning: str) -> str:
         return f"  {name:<13} {meaning}"
 
-    strides = ", ".join(each.name for each in signature.arrays(program))
+    strides = ", ".join(operand.name for operand in signature.arrays(program))
     formulas = zip(signature.uniforms(program), program.describe_uniforms(), strict=True)
     per_tile = {
         k: grid.TILE * grid.elements_per_thread(program, k) for k in signature.kernels(program)
@@ -67,14 +67,14 @@ def _header(program: Program, dialect: Dialect) -> str:
         ),
         "",
         "Arguments",
-        *(entry(each.name, _describe(each)) for each in signature.operands(program)),
+        *(entry(operand.name, _describe(operand)) for operand in signature.operands(program)),
         entry("count", "elements in each output"),
         entry("first_thread", "0, or the threads already launched if one grid is too small"),
         entry("layout", "strided only; for each axis, innermost first, its extent and then"),
         entry("", f"the strides of {strides} in elements (0 to broadcast)"),
         *(entry(name, f"{text}, found in float64 and then rounded") for name, text in formulas),
         "",
-        "Inputs come in the definition's order, then any incoming gradient. A pointer needs only",
+        "Inputs come in the definition's order, then any grad_output. A pointer needs only",
         "its element's alignment. An output may be exactly an input, but must not overlap one.",
         "",
         *dialect.instructions(program),

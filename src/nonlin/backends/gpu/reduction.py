@@ -12,15 +12,15 @@ from nonlin.ir.lower import Program
 
 def summing_functions(program: Program, dialect: Dialect) -> list[str]:
     real, outputs = STORAGE[program.compute], signature.outputs(program)
-    summed = {each for index, each in enumerate(outputs) if program.is_summed(index)}
+    summed = {output for index, output in enumerate(outputs) if program.is_summed(index)}
     totals = {
-        each.dtype: reduction.total(program.compute, each.dtype)
-        for each in outputs
-        if each in summed
+        output.dtype: reduction.total(program.compute, output.dtype)
+        for output in outputs
+        if output in summed
     }
     routines = [reduction.NEXT_HIGH, reduction.next_low(program), *totals.values()]
 
-    def each(
+    def for_all(
         indent: int, *, array: str = "", mask: str = "", whole: str = "", sums: str = ""
     ) -> str:
         """{x} is an operand, {at} where it is at this step, {i} its place and {T} its type."""
@@ -40,13 +40,13 @@ def summing_functions(program: Program, dialect: Dialect) -> list[str]:
         return (", " if not indent else "\n" + " " * indent).join(filter(None, lines))
 
     passed = "".join(f", {name}" for name in signature.uniforms(program))
-    pointers = [each.pointer(dialect.memory) for each in signature.operands(program)]
+    pointers = [operand.pointer(dialect.memory) for operand in signature.operands(program)]
     parameters = ", ".join(
         ["Index worker", *pointers, "Index count", "Words layout", *scalar_parameters(program)]
     )
     add, bit = (
         "{x}_sum[i] = plus({x}_sum[i], results.{x});",
-        "bit_at({x}, {at} + i * kept[1 + {i}])",
+        "bit_at({x}, {at} + i * parallel[1 + {i}])",
     )
     helpers = f"""\
 struct Sum {{ {real} high; {real} low; }};
@@ -58,49 +58,49 @@ struct Sum {{ {real} high; {real} low; }};
 {dialect.function} bool bit_at(const {dialect.memory}unsigned char* mask, Index at) {{
   return (mask[at >> 3] >> (at & 7)) & 1u;
 }}"""
-    load = "const Group<{T}> {x}_row = load_row({x} + {at}, kept[1 + {i}]);"
+    load = "const Group<{T}> {x}_row = load_row({x} + {at}, parallel[1 + {i}]);"
     body = f"""\
 template <typename Words>
 {dialect.function} void summing({parameters}) {{
   const Index first = worker * WIDTH;
   if (first >= count) return;
-  const Words serial = layout + (1 + ARRAYS);
-  const Words kept = serial + layout[0] * (1 + ARRAYS);
+  const Words reduced = layout + (1 + ARRAYS);
+  const Words parallel = reduced + layout[0] * (1 + ARRAYS);
   Index steps = 1;
-  for (int axis = 0; axis < layout[0]; ++axis) steps *= serial[axis * (1 + ARRAYS)];
-  Place place = locate(first, kept);
-  if (place.column + WIDTH <= kept[0]) {{
-    {each(4, sums="Sum {x}_sum[WIDTH] = {{}};")}
+  for (int axis = 0; axis < layout[0]; ++axis) steps *= reduced[axis * (1 + ARRAYS)];
+  Place place = locate(first, parallel);
+  if (place.column + WIDTH <= parallel[0]) {{
+    {for_all(4, sums="Sum {x}_sum[WIDTH] = {{}};")}
     for (Index step = 0; step < steps; ++step) {{
-      const Place shift = locate(step, serial);
-      {each(6, array=load, whole="Group<{T}> {x}_row;")}
+      const Place shift = locate(step, reduced);
+      {for_all(6, array=load, whole="Group<{T}> {x}_row;")}
       #pragma unroll
       for (int i = 0; i < WIDTH; ++i) {{
-        const Results results = element({each(0, array="{x}_row.lane[i]", mask=bit)}{passed});
-        {each(8, whole="{x}_row.lane[i] = results.{x};", sums=add)}
+        const Results results = element({for_all(0, array="{x}_row.lane[i]", mask=bit)}{passed});
+        {for_all(8, whole="{x}_row.lane[i] = results.{x};", sums=add)}
       }}
-      {each(6, whole="store_row({x} + {at}, kept[1 + {i}], {x}_row);")}
+      {for_all(6, whole="store_row({x} + {at}, parallel[1 + {i}], {x}_row);")}
     }}
-    {each(4, sums="Group<{T}> {x}_row;")}
+    {for_all(4, sums="Group<{T}> {x}_row;")}
     #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {{
-      {each(6, sums="{x}_row.lane[i] = {total};")}
+      {for_all(6, sums="{x}_row.lane[i] = {total};")}
     }}
-    {each(4, sums="store_row({x} + {start}, kept[1 + {i}], {x}_row);")}
+    {for_all(4, sums="store_row({x} + {start}, parallel[1 + {i}], {x}_row);")}
     return;
   }}
   // The group runs over the end of a row, so each element is taken as a group of its own.
   #pragma unroll 1
   for (Index own = first; own < first + WIDTH && own < count; ++own) {{
     const int i = 0;
-    place = locate(own, kept);
-    {each(4, sums="Sum {x}_sum[1] = {{}};")}
+    place = locate(own, parallel);
+    {for_all(4, sums="Sum {x}_sum[1] = {{}};")}
     for (Index step = 0; step < steps; ++step) {{
-      const Place shift = locate(step, serial);
-      const Results results = element({each(0, array="{x}[{at} + i]", mask=bit)}{passed});
-      {each(6, whole="{x}[{at}] = results.{x};", sums=add)}
+      const Place shift = locate(step, reduced);
+      const Results results = element({for_all(0, array="{x}[{at} + i]", mask=bit)}{passed});
+      {for_all(6, whole="{x}[{at}] = results.{x};", sums=add)}
     }}
-    {each(4, sums="{x}[{start}] = {total};")}
+    {for_all(4, sums="{x}[{start}] = {total};")}
   }}
 }}"""
     printed = [routine_function(r, program.compute, dialect, dialect.function) for r in routines]

@@ -30,6 +30,8 @@ KERNELS = Kernel.CONTIGUOUS, Kernel.STRIDED
 
 
 class Buffer(NamedTuple):
+    """An array argument of a kernel."""
+
     name: str
     dtype: DType
     is_input: bool
@@ -56,7 +58,9 @@ def operands(program: Program) -> list[Buffer]:
 
 def arrays(program: Program) -> list[Buffer]:
     """The operands that have strides."""
-    return [each for each in operands(program) if not each.is_mask or program.sums is not None]
+    return [
+        operand for operand in operands(program) if not operand.is_mask or program.sums is not None
+    ]
 
 
 def kernels(program: Program) -> tuple[Kernel, ...]:
@@ -80,7 +84,7 @@ def kernel_name(program: Program, suffix: str) -> str:
 
 def call(program: Program, kernel: Kernel, layout: str, scalars: list[str]) -> str:
     """The statement by which an entry point hands its `worker` and `count` to a kernel's body."""
-    names = [each.name for each in operands(program)]
+    names = [operand.name for operand in operands(program)]
     layouts = [] if kernel is Kernel.CONTIGUOUS else [layout]
     arguments = ["worker", *names, "count", *layouts, *scalars]
     return f"{namespace(program)}::{kernel}({', '.join(arguments)});"

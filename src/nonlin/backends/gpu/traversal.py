@@ -13,15 +13,18 @@ from nonlin.ir.lower import Program
 
 
 class Traversal:
-    """In the templates, {x} is an operand's name, and {i} its place among those with strides."""
+    """A printer of the functions that take a thread through its elements.
+
+    In the templates, {x} is an operand's name, and {i} its place among those with strides.
+    """
 
     def __init__(self, program: Program, dialect: Dialect) -> None:
         self._function = dialect.function
         self._inputs, self._outputs = signature.inputs(program), signature.outputs(program)
         self._arrays = signature.arrays(program)
         self._pointers = ", ".join(e.pointer(dialect.memory) for e in signature.operands(program))
-        self._scalars = "".join(f", {each}" for each in scalar_parameters(program))
-        self._passed = "".join(f", {each}" for each in signature.uniforms(program))
+        self._scalars = "".join(f", {scalar}" for scalar in scalar_parameters(program))
+        self._passed = "".join(f", {scalar}" for scalar in signature.uniforms(program))
 
     def functions(self) -> list[str]:
         # A line is empty where there was nothing to say about masks.
@@ -31,10 +34,12 @@ class Traversal:
     def _each(self, operands: Sequence[Buffer], array: str, mask: str, joint: str | int) -> str:
         """A template for each operand, joined by a string or on lines with this indent."""
         texts = (
-            mask.format(x=each.name)
-            if each.is_mask
-            else array.format(x=each.name, i=self._arrays.index(each), T=STORAGE[each.dtype])
-            for each in operands
+            mask.format(x=operand.name)
+            if operand.is_mask
+            else array.format(
+                x=operand.name, i=self._arrays.index(operand), T=STORAGE[operand.dtype]
+            )
+            for operand in operands
         )
         return (joint if isinstance(joint, str) else "\n" + " " * joint).join(filter(None, texts))
 

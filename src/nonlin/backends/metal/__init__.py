@@ -22,7 +22,9 @@ _lock = fork_safe_lock()
 
 
 class Metal:
-    def __init__(self, compile_shader: Callable[[str], Any]) -> None:
+    """The Metal back end, which compiles with a framework's `compile_shader`."""
+
+    def __init__(self, compile_shader: Callable[[str], object]) -> None:
         self.compile_shader = compile_shader
 
     @staticmethod
@@ -37,7 +39,7 @@ class Metal:
         groups = {k: min(grid.TILE, kernels[k].max_threads_per_threadgroup) for k in kernels}
         capacity = grid.layout_capacity(program)
 
-        def launch(address: int, *buffers: Any) -> None:
+        def launch(address: int, *buffers: object) -> None:
             loops = Loops.at(address)
             layout, count = _layout(loops), loops.elements
             if len(layout) > capacity:

@@ -9,7 +9,7 @@ from nonlin.ir.lower import Program
 
 def input_names(program: Program) -> list[str]:
     scalars = ["scalars"] if program.uniform_nodes else []
-    return [*(each.name for each in signature.inputs(program)), *scalars]
+    return [*(operand.name for operand in signature.inputs(program)), *scalars]
 
 
 def print_body(program: Program, rank: int) -> str:
@@ -19,7 +19,7 @@ def print_body(program: Program, rank: int) -> str:
     """
     inputs, outputs = signature.inputs(program), signature.outputs(program)
     check_buffers(program, len(input_names(program)) + 1 + len(inputs) + len(outputs))
-    strides = [f"{each.name}_strides[axis]" for each in inputs]
+    strides = [f"{operand.name}_strides[axis]" for operand in inputs]
     words = ["extent", *strides, *["count"] * len(outputs)]
     fill = "\n".join(f"    layout[word + {at}] = {word};" for at, word in enumerate(words))
     in_order = " && ".join(f"{stride} == count" for stride in strides)

@@ -50,7 +50,7 @@ def _entry_points(program: Program) -> str:
     parts = []
     for kernel in signature.kernels(program):
         buffers = [
-            *(each.pointer("device ") for each in signature.operands(program)),
+            *(operand.pointer("device ") for operand in signature.operands(program)),
             "constant long& count",
             "constant long& first_thread",
         ]
@@ -61,7 +61,9 @@ def _entry_points(program: Program) -> str:
         check_buffers(program, len(buffers))
         parts.append(
             f"kernel void {signature.kernel_name(program, kernel)}(\n"
-            + "".join(f"    {each} [[buffer({index})]],\n" for index, each in enumerate(buffers))
+            + "".join(
+                f"    {buffer} [[buffer({index})]],\n" for index, buffer in enumerate(buffers)
+            )
             + "    uint position [[thread_position_in_grid]]) {\n"
             "  const long worker = first_thread + position;\n"
             f"  {signature.call(program, kernel, 'layout', scalar_arguments(program))}\n"

@@ -43,7 +43,7 @@ CONSTANTS: set[type] = {type}
 
 
 class Depth(IntEnum):
-    """How much a reader is to find out."""
+    """The amount that a reader is to find out about an array."""
 
     FRESH = 0  # where the elements lie
     MEMORY = 1  # also whether its values are just what lies there
@@ -79,7 +79,7 @@ class KernelPlan(NamedTuple):
         model: int = -1,
     ) -> KernelPlan:
         """Where input `model` has the full shape, `empty_like` will do for every output."""
-        words = [len(outputs), model, *(each.size for each in (*inputs, *outputs))]
+        words = [len(outputs), model, *(dtype.size for dtype in (*inputs, *outputs))]
         return cls(struct.pack(f"{len(words)}q", *words), launch, allocate)
 
 

@@ -36,7 +36,7 @@ def _from_python(describe: Describe) -> Callable[[object, int], bool]:
             return True
         if len(shape) > _MAX_RANK:
             return True
-        place, code = (numbers.setdefault(each, len(numbers)) for each in (device, dtype))
+        place, code = (numbers.setdefault(key, len(numbers)) for key in (device, dtype))
         first, rank = to + 8 * _END, len(shape)
         words = address, place + _CPU + 1, rank | code << 32 | size << 43, first, first + 8 * rank
         data = struct.pack(f"{_END + 2 * rank}q", *words, 0, *shape, *strides)

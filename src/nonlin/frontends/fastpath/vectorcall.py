@@ -39,15 +39,19 @@ def enable_fast_path(
 def _binding(definition: Definition) -> tuple[bytes, dict[str, bytes], list[object]]:
     """The places are a dispatcher's arguments, its optional dtype, and options that it lacks."""
     parameters = inspect.signature(definition.caller).parameters
-    own = [each.name for each in (*definition.inputs, *definition.parameters)]
+    own = [parameter.name for parameter in (*definition.inputs, *definition.parameters)]
     passed = ["", "out", "inplace", next(iter(parameters)), *own[1:]]
     taken = passed if "dtype" in passed else [*passed, "dtype"]
     names = [*taken, *(name for name in parameters if name not in taken)]
     defaults = [definition, *(parameters[name].default for name in names[1:])]
-    positional = [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY]
+    positional = [
+        name
+        for name, parameter in parameters.items()
+        if parameter.kind is not parameter.KEYWORD_ONLY
+    ]
     words = [len(positional), len(passed), len(taken), len(names)]
     words += map(names.index, positional)
-    words += [0 if each is inspect.Parameter.empty else id(each) for each in defaults]
+    words += [0 if default is inspect.Parameter.empty else id(default) for default in defaults]
     # For each keyword: its place, and the most positional arguments that it can follow.
     keywords = {
         name: struct.pack("2q", names.index(name), [*positional, name].index(name))

@@ -45,7 +45,7 @@ def numbers_of(task: Task, arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarra
     """(a kernel's arguments, the fallback's constants). Neither is empty."""
     program, compute = task.program(_dtypes(arrays)), task.dtype.compute
     lists = program.uniforms(task.scalars), task.constants()
-    kernel, fallback = (b"".join(map(compute.encode, [*each, 0.0])) for each in lists)
+    kernel, fallback = (b"".join(map(compute.encode, [*numbers, 0.0])) for numbers in lists)
     return np.frombuffer(kernel, compute.name), np.frombuffer(fallback, compute.name)
 
 
@@ -88,7 +88,7 @@ def fallback(task: Task, own: Library, constants: Any, *arrays: Array) -> list[A
         "select": jnp.where,
         **own,
     }
-    widened = [each.astype(compute) for each in arrays]
+    widened = [array.astype(compute) for array in arrays]
     results = task.formula.evaluate_with(library, widened, constants, task.dtype)
     return [
         jnp.broadcast_arrays(result, arrays[0])[0].astype(dtype.name)
@@ -107,7 +107,7 @@ def _lower(function: Callable[..., object], ctx: Context, operands: Sequence[obj
 
 
 def _dtypes(arrays: Sequence[Any]) -> list[DType]:
-    return [FLOATS[each.dtype.name] for each in arrays]
+    return [FLOATS[array.dtype.name] for array in arrays]
 
 
 def _kernel(ctx: Context, task: Task, avals: Sequence[Any]) -> Callable[..., object] | None:
@@ -125,7 +125,9 @@ def _kernel(ctx: Context, task: Task, avals: Sequence[Any]) -> Callable[..., obj
     target = _ffi_target(task.program(dtypes))
 
     def call(arguments: Array, *arrays: Array) -> tuple[Array, ...]:
-        results = [jax.ShapeDtypeStruct(arrays[0].shape, each.name) for each in task.output_dtypes]
+        results = [
+            jax.ShapeDtypeStruct(arrays[0].shape, dtype.name) for dtype in task.output_dtypes
+        ]
         return tuple(jax.ffi.ffi_call(target, results)(arguments, *arrays))
 
     if rank and is_partitioned:
@@ -139,7 +141,7 @@ def _ffi_target(program: Program) -> str:
     A process that has not registered the name gets XLA's error when it loads such a program.
     """
     code, job = job_of(program)
-    sizes = [each.size for each in (*program.input_dtypes, *program.output_dtypes)]
+    sizes = [dtype.size for dtype in (*program.input_dtypes, *program.output_dtypes)]
     label = re.sub(r"\W", "", program.name, flags=re.ASCII)
     name = f"nonlin_{label}_{digest(f'{code.digest} {sizes}')}"
 

@@ -32,14 +32,14 @@ def made_alike(arrays: Sequence[Array]) -> Sequence[Array]:
     """Arrays of one shape, which inside shard_map also vary over the same mesh axes."""
     if len(arrays) == 1:
         return arrays
-    varying = [jax_private.varying_axes(each) for each in arrays]
+    varying = [jax_private.varying_axes(array) for array in arrays]
     everywhere = frozenset().union(*varying)
     arrays = [
-        each if own == everywhere else jax.lax.pcast(each, tuple(everywhere - own), to="varying")
-        for each, own in zip(arrays, varying, strict=True)
+        array if own == everywhere else jax.lax.pcast(array, tuple(everywhere - own), to="varying")
+        for array, own in zip(arrays, varying, strict=True)
     ]
     # Widened first, so that JAX sums a broadcast array's gradient before it is rounded.
-    shape = jnp.broadcast_shapes(*(each.shape for each in arrays))
+    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
     return jnp.broadcast_arrays(
         *(x if x.shape == shape else x.astype(FLOATS[x.dtype.name].compute.name) for x in arrays)
     )
@@ -59,11 +59,11 @@ def _eager(*arrays: Array, task: Task) -> object:
 def _abstract(*avals: ShapedArray, task: Task) -> list[ShapedArray]:
     # The type of their sum says how the result is sharded, in every mode that JAX has.
     def total(*arrays: Array) -> Array:
-        return reduce(operator.add, [each.astype(jnp.float32) for each in arrays])
+        return reduce(operator.add, [array.astype(jnp.float32) for array in arrays])
 
     model = avals[0] if len(avals) == 1 else jax.make_jaxpr(total)(*avals).out_avals[0]
     return [
-        model.update(dtype=jnp.dtype(each.name), weak_type=False) for each in task.output_dtypes
+        model.update(dtype=jnp.dtype(dtype.name), weak_type=False) for dtype in task.output_dtypes
     ]
 
 
@@ -97,7 +97,7 @@ def _batch(
     arrays: Sequence[Array], axes: Sequence[int | None], *, task: Task
 ) -> tuple[object, object]:
     # The first batch axis stays where it is, so the usual case moves nothing.
-    axis = next(each for each in axes if each is not None)
+    axis = next(own for own in axes if own is not None)
     aligned = [
         jnp.expand_dims(array, axis) if own is None else jnp.moveaxis(array, own, axis)
         for array, own in zip(arrays, axes, strict=True)

@@ -14,7 +14,7 @@ from nonlin.ir.interpret import Library
 def held_to_the_kernels(values: Sequence[float], dtype: str) -> tuple[Library, list[Array]]:
     """(operations, their constants), for one use of the fallback on the CPU."""
     # Given constants, XLA would regroup them, and drop the + 0 that mends a -0.
-    constants = jax.lax.optimization_barrier([jnp.asarray(each, dtype) for each in values])
+    constants = jax.lax.optimization_barrier([jnp.asarray(value, dtype) for value in values])
     known = {id(constant): value for constant, value in zip(constants, values, strict=True)}
     products: dict[int, Array] = {}
 

@@ -75,11 +75,13 @@ def _differentiable(task: Task) -> Callable[..., Arrays]:
     def vjp(primals: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         arrays = _listed(primals)
         formula = task.formula.vjp(tuple(range(len(arrays))))
-        backward = task.derive(formula, [FROM_MLX[each.dtype] for each in arrays])
+        backward = task.derive(formula, [FROM_MLX[array.dtype] for array in arrays])
         return derived(backward, [*arrays, *_listed(cotangents)])
 
     def jvp(primals: Arrays, tangents: Arrays) -> Arrays:
-        given = {index: each for index, each in enumerate(_listed(tangents)) if each is not None}
+        given = {
+            index: tangent for index, tangent in enumerate(_listed(tangents)) if tangent is not None
+        }
         forward = task.derive(task.formula.jvp(tuple(given)), task.output_dtypes)
         return derived(forward, [*_listed(primals), *given.values()])
 

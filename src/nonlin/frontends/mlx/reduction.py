@@ -13,7 +13,7 @@ _PLAIN = 4  # terms that are first added as they are, which shrinks the rest of 
 
 
 def broadcast(array: mx.array, shape: Ints) -> mx.array:
-    function: Any = mx.custom_function(lambda each: mx.broadcast_to(each, shape))
+    function: Any = mx.custom_function(lambda x: mx.broadcast_to(x, shape))
     function.vjp(lambda primal, cotangent, output: sum_to(cotangent, tuple(primal.shape)))
     result: mx.array = function(array)
     return result

@@ -63,8 +63,8 @@ def describe_path() -> str:
 def on_metal(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
     program, shape, count = _program(task, arrays), arrays[0].shape, arrays[0].size
     if 0 < count < _SMALL:
-        repeated = [mx.broadcast_to(each, (_SMALL, *shape)) for each in arrays]
-        return [each[0] for each in on_metal(task, repeated)]
+        repeated = [mx.broadcast_to(array, (_SMALL, *shape)) for array in arrays]
+        return [output[0] for output in on_metal(task, repeated)]
     kernel, uniforms = _metal_kernel(program, len(shape)), program.uniforms(task.scalars)
     if not count:
         return [mx.zeros(shape, TO_MLX[dtype]) for dtype in task.output_dtypes]
@@ -139,7 +139,7 @@ def _fma_by_halves(dtype: DType, a: mx.array, b: mx.array, c: mx.array) -> mx.ar
 
 
 def _program(task: Task, arrays: Sequence[mx.array]) -> Program:
-    return task.program([FROM_MLX[each.dtype] for each in arrays])
+    return task.program([FROM_MLX[array.dtype] for array in arrays])
 
 
 def _on_cpu(task: Task, arrays: Sequence[mx.array]) -> list[mx.array]:
@@ -190,7 +190,7 @@ def _metal_works() -> bool:
 
 def _run_probe(task: Task, arrays: Sequence[np.ndarray], columns: slice) -> list[np.ndarray]:
     try:
-        outputs = on_metal(task, [_from_numpy(each)[:, columns] for each in arrays])
+        outputs = on_metal(task, [_from_numpy(array)[:, columns] for array in arrays])
         mx.eval(*outputs)  # only now is the kernel compiled
     except RuntimeError as error:
         raise KernelError(str(error)) from error

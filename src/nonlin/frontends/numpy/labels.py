@@ -10,11 +10,11 @@ from nonlin.backends.layout import broadcast_axes, broadcasts_to
 from nonlin.frontends.base import halves
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
     return hasattr(type(value), "iloc")
 
 
-def is_named(value: Any) -> bool:
+def is_named(value: object) -> bool:
     return hasattr(type(value), "dims")
 
 
@@ -23,20 +23,20 @@ def paired(arrays: tuple[Any, ...], lead: int) -> tuple[Any, ...]:
 
     Labels with nothing in common could only give NaN, so those pair up by position.
     """
-    tables = [each for each in (*arrays[lead:], *arrays[:lead]) if is_table(each)]
-    labelled = tables or [each for each in arrays if is_named(each) and hasattr(each, "shape")]
+    tables = [array for array in (*arrays[lead:], *arrays[:lead]) if is_table(array)]
+    labelled = tables or [array for array in arrays if is_named(array) and hasattr(array, "shape")]
     if len(labelled) == 1:
-        plain = [each.shape for each in arrays if isinstance(each, np.ndarray)]
+        plain = [array.shape for array in arrays if isinstance(array, np.ndarray)]
         if not all(broadcasts_to(shape, labelled[0].shape) for shape in plain):
             return tuple(map(np.asanyarray, arrays))  # its labels would not fit the result
     if not tables:
         return arrays
-    first = max(tables, key=lambda each: each.ndim)
-    return tuple(_beside(first, each) if is_table(each) else each for each in arrays)
+    first = max(tables, key=lambda table: table.ndim)
+    return tuple(_beside(first, array) if is_table(array) else array for array in arrays)
 
 
 def _beside(first: Any, table: Any) -> Any:
-    if table.ndim == 2 and all(isinstance(each, np.dtype) for each in table.dtypes):
+    if table.ndim == 2 and all(isinstance(dtype, np.dtype) for dtype in table.dtypes):
         # On its own, a column of small integers would be computed in float16.
         whole = {name: kind for name, kind in table.dtypes.items() if kind.kind in "biu"}
         if whole and table.columns.is_unique:
@@ -50,7 +50,7 @@ def _beside(first: Any, table: Any) -> Any:
     return (table if table.index.equals(first.columns) else table.reindex(first.columns)).to_numpy()
 
 
-def laid_like(value: Any, model: Any, fill: Any = np.nan) -> Any:
+def laid_like(value: Any, model: Any, fill: object = np.nan) -> Any:
     """`value` with its elements in the order of the model's labels, if both have labels."""
     if is_table(value) and is_table(model) and value.ndim == model.ndim:
         value = _beside(model, value)
@@ -76,9 +76,9 @@ def split(packed: Any, axis: int) -> tuple[Any, Any]:
 
 def join(parts: Any, first: Any, packed: Any, axis: int) -> Any:
     """The inverse of `split`, for results that go with its `first` half."""
-    parts = [laid_like(each, first) for each in parts]
+    parts = [laid_like(part, first) for part in parts]
     if is_named(packed):
-        return packed.copy(data=np.concatenate([each.data for each in parts], axis))
+        return packed.copy(data=np.concatenate([part.data for part in parts], axis))
     if is_table(packed):
         return type(packed)(np.concatenate(parts, axis), *packed.axes)
     return (np.ma if hasattr(packed, "mask") else np).concatenate(parts, axis)
@@ -87,7 +87,7 @@ def join(parts: Any, first: Any, packed: Any, axis: int) -> Any:
 def sum_to(terms: Any, array: Any) -> Any:
     """An array's gradient, from its terms over the whole result."""
     if is_named(terms) and is_named(array):
-        spread = [each for each in terms.dims if each not in array.dims]
+        spread = [dim for dim in terms.dims if dim not in array.dims]
         return terms.sum(spread, skipna=False) if spread else terms
     shape = np.shape(array)
     if shape == terms.shape or not broadcasts_to(shape, terms.shape):

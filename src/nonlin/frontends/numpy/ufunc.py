@@ -63,10 +63,10 @@ class Ufunc:
     def _hand_over(self, arrays: tuple[Any, ...], **options: Any) -> Any:
         """What the first library that takes the call makes of it. Subclasses are asked first."""
         asked = list(filter(_overrides, (*arrays, *options.get("out", ()))))
-        for each in sorted(asked, key=lambda a: -sum(isinstance(a, type(b)) for b in asked)):
+        for array in sorted(asked, key=lambda a: -sum(isinstance(a, type(b)) for b in asked)):
             # Some libraries know only NumPy's own ufuncs. They get plain arrays back.
             with suppress(TypeError, AttributeError):
-                result = type(each).__array_ufunc__(each, self, "__call__", *arrays, **options)
+                result = type(array).__array_ufunc__(array, self, "__call__", *arrays, **options)
                 if result is not NotImplemented:
                     return result
         return NotImplemented
@@ -86,7 +86,9 @@ class Ufunc:
             return result[self.pick]
         if out is not None or not all(map(np.isscalar, values[:count])):
             return result
-        return tuple(each[()] for each in result) if isinstance(result, tuple) else result[()]
+        return (
+            tuple(gradient[()] for gradient in result) if isinstance(result, tuple) else result[()]
+        )
 
     def _store(self, result: Any, out: Any, where: Any) -> Any:
         """With no destination, the elements that a ufunc would leave unset get their results."""
@@ -114,11 +116,11 @@ class Ufunc:
 
 def _wrapped(result: Any, arrays: tuple[Any, ...], out: Any) -> Any:
     """The result, with the class and the mask that a ufunc's would have."""
-    kinds = [each for each in arrays if _is_subclass(each) and not _overrides(each)]
+    kinds = [array for array in arrays if _is_subclass(array) and not _overrides(array)]
     if kinds and result is not out:
-        result = max(kinds, key=lambda each: each.__array_priority__).__array_wrap__(result)
+        result = max(kinds, key=lambda array: array.__array_priority__).__array_wrap__(result)
     if _is_subclass(result) and isinstance(result, np.ma.MaskedArray):
-        masks = [np.ma.getmaskarray(each) for each in kinds]
+        masks = [np.ma.getmaskarray(array) for array in kinds]
         result.unshare_mask().mask = reduce(np.logical_or, masks, np.zeros(result.shape, bool))
         return np.ma.masked if result is not out and not result.ndim and result.mask else result
     return result
@@ -137,7 +139,7 @@ def serve(
     values, out = (*given, *parameters), options.pop("out", None)
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out
-    is_special = any(_overrides(each) or _is_subclass(each) for each in values)
+    is_special = any(_overrides(value) or _is_subclass(value) for value in values)
     if is_special and options.get("dim") is not None and not options.get("inplace"):
         return _packed(frontend, action, definition, given, parameters, out, where, **options)
     if options.get("dim") is None:
@@ -145,7 +147,7 @@ def serve(
     elif options.get("inplace"):
         return frontend.forward(definition, given, parameters, out=out, **options)  # to be refused
 
-    roles = [*[Role.INPUT] * len(given), *(each.role for each in definition.parameters)]
+    roles = [*[Role.INPUT] * len(given), *(parameter.role for parameter in definition.parameters)]
     slots = tuple(
         slot
         for slot, (value, role) in enumerate(zip(values, roles, strict=True))
@@ -156,14 +158,16 @@ def serve(
     call = Ufunc(frontend, action, definition, fixed, slots, options)
     if not is_special:
         return call.apply(arrays, out, where)
-    arrays = tuple(np.asarray(each) if isinstance(each, list | tuple) else each for each in arrays)
+    arrays = tuple(
+        np.asarray(array) if isinstance(array, list | tuple) else array for array in arrays
+    )
     arrays = labels.paired(arrays, int(action is Action.BACKWARD and 0 in slots))
     if action is not Action.BACKWARD:
         return call.apply(arrays, out, where)
     wanted = [*given[1:], *(values[slot] for slot in slots if slot >= len(given))]
     gradients = tuple(
-        labels.sum_to(replace(call, pick=index).apply(arrays), each)
-        for index, each in enumerate(wanted)
+        labels.sum_to(replace(call, pick=index).apply(arrays), array)
+        for index, array in enumerate(wanted)
     )
     return gradients if len(gradients) > 1 else gradients[0]
 

@@ -235,7 +235,7 @@ class TransformedActivation(PlainActivation):
         info: Any, dims: tuple[Any, ...], task: Task, out: None, *tensors: Tensor
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         pairs = list(zip(tensors, dims[2:], strict=True))
-        rank = max(each.dim() - (dim is not None) for each, dim in pairs)
+        rank = max(tensor.dim() - (dim is not None) for tensor, dim in pairs)
 
         def batch_first(tensor: Tensor, dim: int) -> Tensor:
             return tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]

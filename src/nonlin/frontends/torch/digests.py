@@ -29,4 +29,4 @@ def named(name: str) -> Definition:
 def source_digest() -> str:
     """Of nonlin itself, which decides what a definition becomes."""
     files = sorted(Path(__file__).parents[2].rglob("*.py"))
-    return digest(repr([each.read_bytes() for each in files]))
+    return digest(repr([file.read_bytes() for file in files]))

@@ -31,7 +31,7 @@ def evaluate(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     if any(map(_was_freed, tensors)):
         raise RuntimeError(f"{task.formula.name}: a tensor's storage was freed: it has no memory")
     compute = TO_TORCH[task.dtype.compute]
-    arrays = [_cast(each, compute) for each in tensors]
+    arrays = [_cast(tensor, compute) for tensor in tensors]
     library = library_for(arrays[0])
     outputs: list[Tensor] = []
     shape = shape_of(task.formula.name, tensors)
@@ -54,8 +54,8 @@ def evaluate_for_export(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not task.formula.overrides_derivative:
         return evaluate(task, tensors)
     # Add a zero whose gradient is the derivative that the user gave.
-    still = [each.detach() for each in tensors]
-    zeros = [(each - fixed).nan_to_num() for each, fixed in zip(tensors, still, strict=True)]
+    still = [tensor.detach() for tensor in tensors]
+    zeros = [(tensor - fixed).nan_to_num() for tensor, fixed in zip(tensors, still, strict=True)]
     tangent = task.derive(
         task.formula.jvp(tuple(range(len(tensors)))), task.output_dtypes, task.like
     )

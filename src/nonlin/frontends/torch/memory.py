@@ -61,7 +61,7 @@ def native() -> NativeTorch:
     code = Code(str(module), "read", "empty_like", "is_unobserved", "plain", "unobserved")
     forever((code, has_met_quantized))
     reader = Reader(code.addresses[0], dlpack.VIEW_WORDS, *code.addresses[1:3])
-    return NativeTorch(reader, *(builtin(each, None) for each in code.addresses[3:]))
+    return NativeTorch(reader, *(builtin(address, None) for address in code.addresses[3:]))
 
 
 def _define_read(module: ir.Module) -> Function:
@@ -94,11 +94,11 @@ def _define_empty_like(module: ir.Module) -> None:
     py, (tensor, view, is_mask), words = Python(f), f.args, f.stack(3)
     is_large = elements_of(f, view) * view[ViewField.SCALE] >= pages.WORTHWHILE
     names = ["empty_strided", "delete_tensor_object", "device_type_cpu"]
-    names += [f"dtype_{each}" for each in ("uint8", *FLOATS)]
+    names += [f"dtype_{dtype}" for dtype in ("uint8", *FLOATS)]
     found = [private.c_function(f"aoti_torch_{name}") for name in names]
     if private.WRAP_HANDLE and all(found):
         empty, drop = found[:2]
-        cpu, byte, *codes = (ctypes.CFUNCTYPE(ctypes.c_int)(each)() for each in found[2:])
+        cpu, byte, *codes = (ctypes.CFUNCTYPE(ctypes.c_int)(address)() for address in found[2:])
         is_simple, code = dlpack.is_on_cpu(view) & (is_mask | has_no_gaps(f, view)), f.constant(0)
         if has_names := getattr(Tensor, "has_names", None):
             is_simple &= py.is_true(py.call(forever(has_names), tensor)).equals(0)

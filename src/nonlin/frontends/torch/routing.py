@@ -18,7 +18,7 @@ from nonlin.ir.formula import Formula
 
 
 class Route(Enum):
-    """How a task's values are computed."""
+    """A way to compute a task's values."""
 
     KERNEL = auto()  # a launch on the tensors' memory, which nothing in PyTorch sees
     OPERATOR = auto()  # the same launch inside an operator, for a dispatch mode or a compiler

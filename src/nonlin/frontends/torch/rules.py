@@ -101,9 +101,9 @@ class TorchRules(Frontend[Tensor]):
         strides = layout.dense_strides(first.shape, first.stride())
         return [
             type(first).from_local(
-                each, first.device_mesh, first.placements, shape=first.shape, stride=strides
+                shard, first.device_mesh, first.placements, shape=first.shape, stride=strides
             )
-            for each in self.evaluate(task, shards)
+            for shard in self.evaluate(task, shards)
         ]
 
     def evaluate_packed(
@@ -149,14 +149,14 @@ class TorchRules(Frontend[Tensor]):
 
 
 def _on_one_device(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    if len(tensors) == 1 or len({each.device for each in tensors}) == 1:
+    if len(tensors) == 1 or len({tensor.device for tensor in tensors}) == 1:
         return list(tensors)
     # As in PyTorch, a CPU scalar goes with tensors of any device.
-    devices = {each.device for each in tensors if each.dim() or not each.is_cpu}
+    devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
     if len(devices) > 1:
         raise ValueError(f"{name}: got tensors on {' and '.join(sorted(map(str, devices)))}")
     (device,) = devices
-    return [each.to(device) for each in tensors]
+    return [tensor.to(device) for tensor in tensors]
 
 
 def _autocast(definition: Definition, x: Tensor) -> Tensor:
@@ -170,10 +170,10 @@ def _autocast(definition: Definition, x: Tensor) -> Tensor:
 def _sharded_alike(tensors: Sequence[Any]) -> bool:
     """Whether they are DTensors whose local shards can be taken element by element."""
     module = sys.modules.get("torch.distributed.tensor")
-    if module is None or not all(isinstance(each, module.DTensor) for each in tensors):
+    if module is None or not all(isinstance(tensor, module.DTensor) for tensor in tensors):
         return False
     first = tensors[0]
-    return not any(each.is_partial() for each in first.placements) and all(
+    return not any(placement.is_partial() for placement in first.placements) and all(
         (t.shape, t.placements, t.device_mesh) == (first.shape, first.placements, first.device_mesh)
         for t in tensors
     )

@@ -153,7 +153,9 @@ def is_compiled_entry(frame: FrameType) -> bool:
 def saved_slots(node: Any) -> list[Any]:
     """Where an autograd node keeps its tensors."""
     found = [getattr(node, name) for name in _slot_names(node.__class__)]
-    return [slot for each in found for slot in (each if type(each) is tuple else (each,)) if slot]
+    return [
+        slot for slots in found for slot in (slots if type(slots) is tuple else (slots,)) if slot
+    ]
 
 
 @lru_cache(maxsize=1024)

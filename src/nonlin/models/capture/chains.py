@@ -21,25 +21,30 @@ Lines = tuple[tuple[Step, torch.dtype, tuple[int, ...]], ...]
 
 
 class Chain:
-    """`task` is None if a step has an option that the table of spellings lacks."""
+    """Some terms as one task, which is None if the table of spellings lacks a step's option."""
 
     def __init__(self, last: Term, joins: Callable[[Any], bool] = lambda term: True) -> None:
         terms = [last]
         for term in terms:
-            for each in term.operands:
-                if isinstance(each, Term) and each not in terms and joins(each):
-                    terms.append(each)
-        terms.sort(key=lambda term: term.serial)
+            for operand in term.operands:
+                if isinstance(operand, Term) and operand not in terms and joins(operand):
+                    terms.append(operand)
+        terms.sort(key=lambda term: term.number)
         places = {id(term): index for index, term in enumerate(terms)}
-        leaves = {id(each): each for t in terms for each in t.operands if id(each) not in places}
+        leaves = {
+            id(operand): operand
+            for t in terms
+            for operand in t.operands
+            if id(operand) not in places
+        }
         places |= {key: ~index for index, key in enumerate(leaves)}
         self.leaves = list(leaves.values())
         self.lines: Lines = tuple(
-            (t.step, t.dtype, tuple([places[id(each)] for each in t.operands])) for t in terms
+            (t.step, t.dtype, tuple([places[id(operand)] for operand in t.operands])) for t in terms
         )
         self.names = [term.step.name for term in terms]
         self.name = ", ".join(dict.fromkeys(self.names))
-        self.numbers = [each for term in terms for each in term.numbers]
+        self.numbers = [number for term in terms for number in term.numbers]
         is_double = any(term.dtype is torch.float64 for term in terms)
         compute = torch.float64 if is_double else torch.float32
         formula, scalars = formula_of(self.lines, compute), tuple(map(float, self.numbers))
@@ -53,15 +58,15 @@ def formula_of(lines: Lines, compute: torch.dtype) -> Formula | None:
     """Every step is rounded to its own dtype, as PyTorch rounds it."""
     arity, count = -min(min(operands) for _, _, operands in lines), itertools.count()
     numbers = (Value(node("parameter", attr=index)) for index in count)
-    nodes = {~index: each for index, each in enumerate(inputs(arity))}
+    nodes = {~index: symbol for index, symbol in enumerate(inputs(arity))}
     try:
         with size_limit():
             for index, (step, dtype, operands) in enumerate(lines):
-                given = [nodes[each] for each in operands]
+                given = [nodes[operand] for operand in operands]
                 if step.narrows:
-                    given = [node("round", each, attr=REALS[step.narrows]) for each in given]
-                meaning = partial(_spelled, step.name) if step.function in NAMES else step.function
-                result = step.call(meaning, map(Value, given), numbers)
+                    given = [node("round", operand, attr=REALS[step.narrows]) for operand in given]
+                function = partial(_spelled, step.name) if step.function in NAMES else step.function
+                result = step.call(function, map(Value, given), numbers)
                 nodes[index] = made = as_real(result) if dtype in REALS else result.node
                 if dtype in REALS and dtype is not compute:
                     nodes[index] = node("round", made, attr=REALS[dtype])
@@ -70,5 +75,5 @@ def formula_of(lines: Lines, compute: torch.dtype) -> Formula | None:
     return Formula("captured", arity, [made], [f"number{i}" for i in range(next(count))])
 
 
-def _spelled(name: str, *args: Any, inplace: bool = False, **kwargs: Any) -> Value:
+def _spelled(name: str, *args: object, inplace: bool = False, **kwargs: object) -> Value:
     return translate(f"__{name}__", *args, **kwargs)

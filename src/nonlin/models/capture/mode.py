@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,11 +34,11 @@ _CONSTANTS = {torch.tensor, torch.zeros, torch.ones, torch.full}
 _HARMLESS = {"torch", "None", *sys.stdlib_module_names}
 _CANNOT_FOLLOW = "it runs code that nonlin cannot follow"
 _KEEPS_MORE = "it keeps or returns more than its result"
-_VIEW = steps.Step(None, "view", ())
+_VIEW = steps.Step(Tensor.view, "view", ())
 
 
 class Decision(Enum):
-    """How a module's first call was run, and so how its later ones are."""
+    """The way that a module's first call was run, which its later calls follow."""
 
     STOCK = auto()
     ONE_STEP = auto()  # a kernel, which needs no deferring
@@ -76,9 +75,9 @@ class Capture(TorchFunctionMode):
             return Decision.STOCK
         return Decision.CHAIN if len(self.terms) > 1 else Decision.ONE_STEP
 
-    def run(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, forward: Function, args: Args, kwargs: Kwargs) -> object:
         with self._tape:
-            with self, self._watching_for_extensions():
+            with self, self._detecting_extensions():
                 results = [forward(*args, **kwargs)]
             if not self._tape.deferred:
                 reason = _CANNOT_FOLLOW if self.terms else "it computes nothing from its input"
@@ -93,7 +92,7 @@ class Capture(TorchFunctionMode):
         return results[0]
 
     @contextmanager
-    def _watching_for_extensions(self) -> Iterator[None]:
+    def _detecting_extensions(self) -> Iterator[None]:
         """No mode sees an extension coming, and it would want a lazy tensor's memory.
 
         Only at a module's first call: from Python 3.12, a profile hook slows all other code down.
@@ -107,7 +106,7 @@ class Capture(TorchFunctionMode):
         finally:
             sys.setprofile(None)
 
-    def _before_call(self, frame: FrameType, event: str, callee: Any) -> None:
+    def _before_call(self, frame: FrameType, event: str, callee: Function) -> None:
         if self.left is not None or self._is_busy:
             return
         if event == "c_call" and callee.__name__ == "apply":
@@ -119,7 +118,7 @@ class Capture(TorchFunctionMode):
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
+    ) -> object:
         kwargs = kwargs or {}
         if is_compiling() or self.left is not None:  # Dynamo traces this method too
             return func(*args, **kwargs)
@@ -149,7 +148,7 @@ class Capture(TorchFunctionMode):
         self.terms.clear()
         self._tape.materialize_as_plain()
 
-    def _defer(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
+    def _defer(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
         """The call's result, or None if it must be made now."""
         call, tensors = Call.record(func, args, kwargs), tensors_in([args, kwargs])
         if not (call and tensors and all(map(self._can_read, tensors))) or "out" in kwargs:
@@ -182,7 +181,7 @@ class Capture(TorchFunctionMode):
         self.terms[deferred] = _DeferredTerm(term, result, deferred, is_from_input)
         return result
 
-    def _view(self, func: Function, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
+    def _view(self, func: Function, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> object:
         if func is Tensor.__getitem__ and (len(tensors) > 1 or not _only_slices(args[1])):
             return None
         if len(tensors) > 1 and not func.__name__.endswith("_as"):  # a size given as a tensor
@@ -230,7 +229,7 @@ class Capture(TorchFunctionMode):
     def _is_unshared(self, target: Tensor) -> bool:
         """Whether it is a lazy tensor whose memory nothing else would have."""
         term = self._term_of(target)
-        aliases = [each for each in self.terms.values() if each.step.name in ("view", "detach")]
+        aliases = [other for other in self.terms.values() if other.step.name in ("view", "detach")]
         is_own = term is not target and self._is_from_input(target)
         return is_own and not any(a is term or a.operands[0] is term for a in aliases)
 

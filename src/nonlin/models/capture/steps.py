@@ -20,8 +20,8 @@ from nonlin.models.calls import Args, Function, Kwargs, autocast_dtype, is_dense
 from nonlin.models.lazy import deferred_of
 from nonlin.tracing.spellings import TORCH
 
-REALS = {TO_TORCH[each]: each for each in FLOATS.values()}
-NAMES: dict[Any, str] = {
+REALS = {TO_TORCH[dtype]: dtype for dtype in FLOATS.values()}
+NAMES: dict[object, str] = {
     getattr(library, spelled): f"r{name}" if "__r{" in form else name
     for library in (torch, torch.special, functional, Tensor)
     for name in (*sorted(TORCH.keys() - {"positive"}), "prelu", "glu")
@@ -39,21 +39,26 @@ _SUMS = {"add", "sub", "subtract", "radd", "rsub"}
 
 
 class Step(NamedTuple):
-    """In `args` and `kwargs`, the types Tensor, float and int stand for what varies by call."""
+    """One elementwise call, without its operands.
 
-    function: Any  # PyTorch's, or one of ours that takes traced values
+    In `args` and `kwargs`, the types Tensor, float and int stand for what varies by call.
+    """
+
+    function: Function  # PyTorch's, or one of ours that takes traced values
     name: str
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...] = ()
-    narrows: Any = None  # the dtype that its operands are rounded to first, if any is wider
+    args: tuple[object, ...]
+    kwargs: tuple[tuple[str, object], ...] = ()
+    narrows: torch.dtype | None = (
+        None  # the dtype that its operands are rounded to first, if any is wider
+    )
 
-    def call(self, function: Any, tensors: Iterable[Any], numbers: Iterable[Any]) -> Any:
+    def call(self, function: Function, tensors: Iterable[object], numbers: Iterable[object]) -> Any:
         supply = {Tensor: iter(tensors), float: (numbers := iter(numbers)), int: numbers}
-        args = [next(supply[each]) if each in supply else each for each in self.args]
-        named = {key: next(supply[each]) if each in supply else each for key, each in self.kwargs}
+        args = [next(supply[mark]) if mark in supply else mark for mark in self.args]
+        named = {key: next(supply[mark]) if mark in supply else mark for key, mark in self.kwargs}
         return function(*args, **named)
 
-    def can_give(self, dtype: Any) -> bool:
+    def can_give(self, dtype: torch.dtype) -> bool:
         return dtype in REALS or (dtype is torch.bool and bool(_LOGICAL.fullmatch(self.name)))
 
 
@@ -65,11 +70,11 @@ class Term:
     operands: Sequence[Any]
     numbers: Sequence[float] = ()
     dtype: Any = None
-    serial: int = field(default_factory=itertools.count().__next__)
+    number: int = field(default_factory=itertools.count().__next__)
 
 
-def own(function: Any, name: str, *operands: Any) -> Term:
-    marks = tuple(Tensor if isinstance(each, Tensor) else each for each in operands)
+def own(function: Function, name: str, *operands: object) -> Term:
+    marks = tuple(Tensor if isinstance(operand, Tensor) else operand for operand in operands)
     return Term(Step(function, name, marks), [t for t in operands if isinstance(t, Tensor)])
 
 
@@ -85,37 +90,37 @@ def read(function: Function, args: Args, kwargs: Kwargs) -> Term | None:
     if name in ("glu", "prelu"):
         return _along_an_axis(name, *args, **kwargs)
     tensors, numbers, marks = [], [], []
-    for each in (*args, *kwargs.values()):
-        if (is_dense(each) or deferred_of(each)) and (
-            each.dtype in REALS or each.dtype is torch.bool
+    for value in (*args, *kwargs.values()):
+        if (is_dense(value) or deferred_of(value)) and (
+            value.dtype in REALS or value.dtype is torch.bool
         ):
-            tensors.append(each)
-            each = Tensor
-        elif isinstance(each, float | int) and not isinstance(each, bool):
-            if 1e18 < abs(each) < math.inf or 0 < abs(each) < 1e-18:  # products might overflow
+            tensors.append(value)
+            value = Tensor
+        elif isinstance(value, float | int) and not isinstance(value, bool):
+            if 1e18 < abs(value) < math.inf or 0 < abs(value) < 1e-18:  # products might overflow
                 return None
             # A number is an argument of the kernel, so a schedule compiles nothing.
-            if name != "round" and not (name == "pow" and float(2 * each).is_integer()):
-                numbers.append(each)
-                each = float if isinstance(each, float) else int
-        elif not (each is None or isinstance(each, bool | str)):
+            if name != "round" and not (name == "pow" and float(2 * value).is_integer()):
+                numbers.append(value)
+                value = float if isinstance(value, float) else int
+        elif not (value is None or isinstance(value, bool | str)):
             return None
-        marks.append(each)
+        marks.append(value)
     if len(tensors) < (2 if name in ("max", "min") else 1):
         return None
     # The dtype of a tensor with axes wins over that of a number, or of a tensor with none.
-    kinds, narrows = {each.dtype for each in tensors if each.dim()} & REALS.keys(), None
+    kinds, narrows = {tensor.dtype for tensor in tensors if tensor.dim()} & REALS.keys(), None
     is_sum = name in _SUMS or (name in ("mul", "div") and not tensors[0].dim())
-    is_rounded = (is_sum and all(each.is_cpu for each in tensors)) or _COMPARING.fullmatch(name)
+    is_rounded = (is_sum and all(tensor.is_cpu for tensor in tensors)) or _COMPARING.fullmatch(name)
     if len(kinds) == 1 and is_rounded:
         (dtype,) = kinds
         numbers = numbers if "alpha" in kwargs else list(map(REALS[dtype].round, numbers))
-        narrows = dtype if any(each.itemsize > dtype.itemsize for each in tensors) else None
+        narrows = dtype if any(tensor.itemsize > dtype.itemsize for tensor in tensors) else None
     named = tuple(zip(kwargs, marks[len(args) :], strict=True))
     return Term(Step(function, name, tuple(marks[: len(args)]), named, narrows), tensors, numbers)
 
 
-def _along_an_axis(name: str, input: Any, *rest: Any, **named: Any) -> Term | None:
+def _along_an_axis(name: str, input: object, *rest: Any, **named: Any) -> Term | None:
     (other,) = (*rest, *named.values()) or (-1,)
     if not (is_dense(input) and input.dtype in REALS and input.dim()):
         return None
@@ -129,7 +134,7 @@ def _along_an_axis(name: str, input: Any, *rest: Any, **named: Any) -> Term | No
     return own(_prelu, name, input, other.reshape(-1, *[1] * (input.dim() - 2)))
 
 
-def _cast(x: Any, dtype: torch.dtype) -> Any:
+def _cast(x: object, dtype: torch.dtype) -> object:
     return x.to(dtype) if isinstance(x, Tensor) else x
 
 

@@ -58,7 +58,7 @@ def cast_dtype(
     func: Function, args: Args, kwargs: Kwargs, device: torch.device
 ) -> torch.dtype | None:
     """None if the call does more than cast."""
-    if kwargs.keys() & {"memory_format", "copy"} or any(each is True for each in args):
+    if kwargs.keys() & {"memory_format", "copy"} or any(arg is True for arg in args):
         return None
     with unobserved():
         made = func(*[_sample(t, device) if isinstance(t, Tensor) else t for t in args], **kwargs)
@@ -93,15 +93,17 @@ def _try(
             _sample(t, device, 2 if f else 1) for t, f in zip(chain.leaves, full, strict=True)
         ]
         given = [t.requires_grad_(need).clone() for t, need in zip(leaves, needs, strict=True)]
-        values, supply = {~index: each for index, each in enumerate(given)}, iter(chain.numbers)
+        values, supply = {~index: tensor for index, tensor in enumerate(given)}, iter(chain.numbers)
         for index, (step, _, operands) in enumerate(chain.lines):
             result = values[index] = step.call(step.function, map(values.get, operands), supply)
         if result.requires_grad:
             result.sum().backward()
-        sizes = {each.data_ptr(): each.itemsize for each in saved if each.shape == result.shape}
+        sizes = {
+            tensor.data_ptr(): tensor.itemsize for tensor in saved if tensor.shape == result.shape
+        }
         kept = tuple(t is not result and any(t.is_set_to(s) for s in saved) for t in given)
         sizes.pop(result.data_ptr(), None)
-        reached = tuple(each.grad is not None for each in leaves)
+        reached = tuple(leaf.grad is not None for leaf in leaves)
     return SavedTensorProfile(reached, kept, sum(sizes.values()))
 
 

@@ -21,6 +21,8 @@ _MOST_CALLS, _MOST_READS = 24, 2
 
 
 class _Input(NamedTuple):
+    """One operand of a call that is made again."""
+
     provider: RecomputePlan | Pinned | Tensor
     place: Place
     requires_grad: bool
@@ -31,7 +33,9 @@ class RecomputePlan:
 
     def __init__(self, origin: Origin, inputs: list[_Input]) -> None:
         self.origin, self.inputs = origin._replace(operands=()), inputs
-        self.parents = [each.provider for each in inputs if type(each.provider) is RecomputePlan]
+        self.parents = [
+            operand.provider for operand in inputs if type(operand.provider) is RecomputePlan
+        ]
         # The result is cached until every autograd node that saved it has read it.
         self._savers = self._unread = 0
         self._cached: Tensor | None = None
@@ -125,13 +129,15 @@ class _Route(NamedTuple):
     @property
     def cost(self) -> int:
         """The bytes that it would keep beside those that are kept already."""
-        operands = [each.content for s in self.recomputed if s.origin for each in s.origin.operands]
-        copies = sum(each.nbytes for each in operands if isinstance(each, Tensor))
+        operands = [
+            operand.content for s in self.recomputed if s.origin for operand in s.origin.operands
+        ]
+        copies = sum(content.nbytes for content in operands if isinstance(content, Tensor))
         return copies + sum(source.nbytes for source in self.read if not source.is_free)
 
 
 class Planner:
-    """Finds the cheapest route to a source. The tensors of one forward pass share their plans."""
+    """The search for the cheapest way to a source. The tensors of one pass share their plans."""
 
     def __init__(self, *, may_copy: bool) -> None:
         self._may_copy = may_copy  # whether a route may start from what autograd does not keep
@@ -144,7 +150,7 @@ class Planner:
         route = _by_recomputing(source, {}, 0)
         if route is None or route.cost >= source.nbytes:
             return None
-        if not (self._may_copy or all(each.is_free for each in route.read)):
+        if not (self._may_copy or all(start.is_free for start in route.read)):
             return None
         return self._build(source, route)
 

@@ -16,7 +16,7 @@ _ALIGNMENT = 64  # bytes. A GPU's norm adds up in another order if an operand is
 
 
 class Place(NamedTuple):
-    """Where a tensor lies in its storage."""
+    """The position of a tensor in its storage."""
 
     dtype: torch.dtype
     shape: torch.Size

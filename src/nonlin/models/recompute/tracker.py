@@ -44,6 +44,8 @@ class Scope(StrEnum):
 
 
 class _Thread(threading.local):
+    """A thread's tracker, while it runs a patched forward pass."""
+
     tracker: Tracker | None = None
 
 

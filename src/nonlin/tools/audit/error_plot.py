@@ -22,7 +22,7 @@ _CEILING = 1e8
 def plot(variants: Sequence[Variant], dtype: DType, device: str, path: Path) -> None:
     grid = plotting.panels(3 * len(variants), 3, 4, 3.2)
     libraries = ["torch", "nonlin"] if importlib.util.find_spec("torch") else ["nonlin"]
-    by_mpmath = dtype is FLOAT64 or not all(each.record for each in variants)
+    by_mpmath = dtype is FLOAT64 or not all(variant.record for variant in variants)
     points = np.linspace(-20, 20, _BINS * (10 if by_mpmath else 500))
     x, centres = points.astype(TO_NUMPY[dtype]), points.reshape(_BINS, -1).mean(1)
     middle = np.abs(points) <= 5

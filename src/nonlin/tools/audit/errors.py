@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from nonlin.dtypes import FLOAT64, DType
 from nonlin.tools.audit.inputs import other_factor
-from nonlin.tools.audit.references import PRODUCTS, REFERENCES
+from nonlin.tools.audit.references import PRODUCTS, REFERENCES, Library, Real
 from nonlin.tools.audit.subjects import Subject
 from nonlin.tools.audit.truth import Truth, true_values
 from nonlin.tools.catalog import Variant
@@ -31,12 +30,12 @@ class Check:
         """For each result of `run`."""
         record = self.variant.record
         assert record is not None
-        value, slope = record.bound, record.slope_bound or 0
-        wide = [slope, value][: self.variant.arity] if self.backward else [value]
+        value, derivative = record.bound, record.gradient_bound or 0
+        wide = [derivative, value][: self.variant.arity] if self.backward else [value]
         if self.dtype.bits > 16:
             return wide
         scale = 2.0 ** (self.dtype.digits - 24)
-        return [0.5 + each * scale if record.factor else 0.501 for each in wide]
+        return [0.5 + bound * scale if record.factor else 0.501 for bound in wide]
 
     def arrays(self, x: np.ndarray) -> list[np.ndarray]:
         return [x, *(other_factor(x, place) for place in range(1, self.variant.arity))]
@@ -47,7 +46,7 @@ class Check:
     def errors(self, x: np.ndarray, results: Sequence[np.ndarray]) -> list[np.ndarray]:
         """For each result of `run`. A NaN where none belongs, or none where one does, is inf."""
         with np.errstate(all="ignore"):
-            arrays = [each.astype(np.float64) for each in self.arrays(x)]
+            arrays = [array.astype(np.float64) for array in self.arrays(x)]
             return [
                 self._error(arrays, result.astype(np.float64), index if self.backward else None)
                 for index, result in enumerate(results)
@@ -61,17 +60,19 @@ class Check:
         """Whether it passes, given that its errors are within the bounds."""
         return not wrong_limits
 
-    def _error(self, arrays: list[np.ndarray], result: np.ndarray, slope_in: int | None) -> Any:
+    def _error(
+        self, arrays: list[np.ndarray], result: np.ndarray, derivative_in: int | None
+    ) -> Real:
         record, name = self.variant.record, self.variant.name.partition("(")[0]
         assert record is not None
         reference, other = PRODUCTS.get(name) or (REFERENCES[name], None)
-        x, is_slope, compute = arrays[0], slope_in == 0, self.dtype.compute
+        x, is_derivative, compute = arrays[0], derivative_in == 0, self.dtype.compute
         values = self.variant.values.items()
-        given = {key: compute.round(each) for key, each in values if not isinstance(each, str)}
-        first = reference.slope if is_slope else reference.value
-        second = other and (other.slope if slope_in == 1 else other.value)
+        given = {key: compute.round(value) for key, value in values if not isinstance(value, str)}
+        first = reference.derivative if is_derivative else reference.value
+        second = other and (other.derivative if derivative_in == 1 else other.value)
 
-        def formula(m: Any, x: Any, up: Any = None) -> Any:
+        def formula(m: Library, x: Real, up: Real = None) -> Real:
             return first(m, x) * second(m, up) if second else first(m, x)
 
         nan = np.isnan(x)
@@ -82,8 +83,8 @@ class Check:
         scale = np.abs(factor)
         forgive_vanishing(distance, truth, compute.smallest_normal * np.maximum(scale, 1))
 
-        is_absolute = is_slope and record.slope_bound is None
-        root = reference.root if is_slope else reference.value_root
+        is_absolute = is_derivative and record.gradient_bound is None
+        root = reference.root if is_derivative else reference.value_root
         near = is_absolute if root is None else np.abs(x - root) <= 0.5
         if np.any(near):
             allowed = near * (4 * compute.epsilon * scale)
@@ -92,26 +93,30 @@ class Check:
             else:
                 distance[distance <= allowed] = 0
         errors = distance / unit
-        if is_absolute:  # the slope of a ripple has no limit, so it takes its mean
+        if is_absolute:  # the derivative of a ripple has no limit, so it takes its mean
             errors[np.isinf(x)] = np.where(result == 1, 0, np.inf)[np.isinf(x)]
         if nan.any():
-            expected = self.dtype.round(reference.slope_at_nan if is_slope else np.nan) * factor
+            expected = (
+                self.dtype.round(reference.derivative_at_nan if is_derivative else np.nan) * factor
+            )
             right = np.isnan(result) if np.isnan(expected).all() else result == expected
-            if slope_in == 1:  # no gradient passes a clamp, whatever it multiplies
+            if derivative_in == 1:  # no gradient passes a clamp, whatever it multiplies
                 right |= (factor == 0) & (result == 0)
             errors[nan] = np.where(right, 0, np.inf)[nan]
         errors[np.isnan(errors)] = np.inf
         return errors
 
 
-def forgive_vanishing(distance: np.ndarray, truth: Truth, floor: Any) -> None:
+def forgive_vanishing(distance: np.ndarray, truth: Truth, floor: float | np.ndarray) -> None:
     """Below the smallest normal number, anything within that distance is right."""
     vanishing = np.abs(truth.nearest) < floor
     if vanishing.any():
         distance *= ~vanishing | (distance > floor)
 
 
-def distance_and_unit(result: np.ndarray, truth: Truth, dtype: DType) -> tuple[Any, Any]:
+def distance_and_unit(
+    result: np.ndarray, truth: Truth, dtype: DType
+) -> tuple[np.ndarray, np.ndarray]:
     """|result - truth| and the spacing of the dtype at the truth."""
     nearest = truth.nearest
     if dtype is FLOAT64:

@@ -15,6 +15,8 @@ _KINKS = (0, 0.5, 1, 3, 6, 20)
 
 
 class Inputs(NamedTuple):
+    """A set of inputs to audit, made a block at a time."""
+
     description: str
     blocks: int
     block: Callable[[int], np.ndarray]
@@ -59,7 +61,7 @@ def _sample(dtype: DType, size: int, seed: int) -> np.ndarray:
         random.uniform(-(tail**0.5) * 1.5, 0, part),
         random.uniform(-tail, tail, part),
     ]
-    return np.concatenate([each.astype(TO_NUMPY[dtype]) for each in values])
+    return np.concatenate([value.astype(TO_NUMPY[dtype]) for value in values])
 
 
 def other_factor(x: np.ndarray, place: int = 1) -> np.ndarray:

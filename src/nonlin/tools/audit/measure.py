@@ -19,6 +19,8 @@ _BATCH = 256  # blocks in flight
 
 @dataclass
 class Finding:
+    """One row of the audit's result."""
+
     activation: str
     dtype: str
     direction: str
@@ -67,7 +69,7 @@ def measure(
             batch = range(start, min(start + _BATCH, inputs.blocks))
             found = list(pool.map(lambda index: worst_of(inputs.block(index)), batch))
             worst = max(worst, *found)
-            differences += sum(each[4] for each in found)
+            differences += sum(finding[4] for finding in found)
             progress(len(batch))
     wrong_limits = _wrong_limits(check, subject)
     moves = _depends_on_position(check, subject, specials)
@@ -103,8 +105,8 @@ def _device_differences(
     for result, expected in zip(results, check.run(Subject(subject.library), x), strict=True):
         different = _differ(result, expected)
         if subject.device == "mps" and check.dtype is not FLOAT16:  # Metal flushes subnormals
-            for each in (x, expected):
-                size = np.abs(each.astype(np.float64))
+            for array in (x, expected):
+                size = np.abs(array.astype(np.float64))
                 different &= ~((size > 0) & (size < check.dtype.smallest_normal))
         count += int(different.sum())
     return count

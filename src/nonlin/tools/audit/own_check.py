@@ -26,6 +26,8 @@ def check_of(variant: Variant, dtype: DType, backward: bool) -> Check:
 
 @dataclass(frozen=True)
 class OwnCheck(Check):
+    """The check of a user's definition, against its own formula in mpmath."""
+
     # By finite input: its trouble or "", and its error.
     _seen: dict[float, tuple[str, float]] = field(default_factory=dict, compare=False)
 
@@ -43,15 +45,15 @@ class OwnCheck(Check):
 
     def errors(self, x: np.ndarray, results: Sequence[np.ndarray]) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
-            arrays = [each.astype(np.float64).tolist() for each in self.arrays(x)]
+            arrays = [array.astype(np.float64).tolist() for array in self.arrays(x)]
             exact = [self._exact(*row) for row in zip(*arrays, strict=True)]
             found = []
             for index, result in enumerate(results):
-                got, truth = result.astype(np.float64), split([each[index] for each in exact])
+                got, truth = result.astype(np.float64), split([value[index] for value in exact])
                 distance, unit = distance_and_unit(got, truth, self.dtype)
                 forgive_vanishing(distance, truth, self.dtype.compute.smallest_normal)
                 for at in np.flatnonzero(distance > unit * self.bounds[0]):
-                    size = self._size_around_root(index, *(each[at] for each in arrays))
+                    size = self._size_around_root(index, *(array[at] for array in arrays))
                     unit[at] = max(unit[at], size * self.dtype.epsilon)
                 errors = np.nan_to_num(distance / unit, nan=np.inf, posinf=np.inf)
                 errors[np.isnan(truth.nearest)] = 0  # outside the domain, nothing is promised
@@ -72,7 +74,7 @@ class OwnCheck(Check):
     def _size_around_root(self, index: int, x: float, *others: float) -> float:
         """No formula is relatively right at a root, so there the nearby values set the scale."""
         reach = min(0.5, abs(x) / 2)
-        left, right = (float(self._exact(x + each, *others)[index]) for each in (-reach, reach))
+        left, right = (float(self._exact(x + offset, *others)[index]) for offset in (-reach, reach))
         return max(abs(left), abs(right)) if -np.inf < left * right < 0 else 0
 
     def _remember(self, x: list[float], got: np.ndarray, errors: np.ndarray) -> None:
@@ -91,7 +93,7 @@ class OwnCheck(Check):
 
     def _ranges(self, trouble: str) -> Iterator[str]:
         x = sorted(self._seen)
-        places = np.array([at for at, each in enumerate(x) if self._seen[each][0] == trouble])
+        places = np.array([at for at, value in enumerate(x) if self._seen[value][0] == trouble])
         for run in np.split(places, np.flatnonzero(np.diff(places) > _GAP) + 1):
             if len(run):
                 error, worst = max((self._seen[x[at]][1], x[at]) for at in run)
@@ -109,12 +111,12 @@ class OwnCheck(Check):
         definition, given = self.variant.activation._definition, self.variant.values
         if not (self.backward and self.variant.formula.overrides_derivative):
             return []
-        numeric = [each.name for each in definition.parameters if not each.choices]
+        numeric = [parameter.name for parameter in definition.parameters if not parameter.choices]
         as_arrays = [np.array(v) if name in numeric else v for name, v in given.items()]
         formula = definition.bind(as_arrays).formula
-        names = [each.name for each in definition.inputs] + numeric
+        names = [parameter.name for parameter in definition.inputs] + numeric
         value = Precise(formula, (), self.dtype, rounds_thresholds=False)
-        slopes = Precise(
+        derivatives = Precise(
             formula.vjp(tuple(range(len(names)))), (), self.dtype, rounds_thresholds=False
         )
         step = value.mp.ldexp(1, -100)
@@ -122,13 +124,15 @@ class OwnCheck(Check):
         points = random.normal(0, 1, (200, self.variant.arity)) * random.choice([1, 8], (200, 1))
         worst: dict[str, tuple[bool, float, str]] = {}
         for row in points.tolist():
-            row = [value.mp.mpf(each) for each in (*row, *(float(given[n]) for n in numeric))]
-            for index, (name, slope) in enumerate(zip(names, slopes(*row, 1), strict=True)):
+            row = [value.mp.mpf(v) for v in (*row, *(float(given[n]) for n in numeric))]
+            for index, (name, derivative) in enumerate(
+                zip(names, derivatives(*row, 1), strict=True)
+            ):
                 ahead, behind = (
                     value(*row[:index], row[index] + shift, *row[index + 1 :])[0]
                     for shift in (step, -step)
                 )
-                true, supplied = float((ahead - behind) / (2 * step)), float(slope)
+                true, supplied = float((ahead - behind) / (2 * step)), float(derivative)
                 gap = np.inf if np.isnan(supplied) else abs(supplied - true)
                 if np.isfinite(true) and gap > 1e-6 * abs(true) + 1e-9:
                     place = f"at x = {float(row[0]):.6g} it is {supplied:.6g}, not {true:.6g}"

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
 
 from nonlin.dtypes import DType
 from nonlin.ir.composite import inline, is_elementary
 from nonlin.ir.formula import Formula
 from nonlin.ir.graph import ordered
 from nonlin.ir.interpret import Library, interpret
+from nonlin.tools.audit.references import Real
 from nonlin.utils.extras import require
 
 _HUGE = 5000  # bits. Beyond this an exponential is 0 or infinite, and an angle is unknown.
 
 
 class Precise:
+    """A formula that mpmath evaluates."""
+
     def __init__(
         self,
         formula: Formula,
@@ -33,38 +36,38 @@ class Precise:
             self._library = {**self._library, "round": lambda x, dtype: x}
         self._outputs = inline(formula.outputs, is_elementary)
         nodes = ordered(self._outputs)
-        self._inputs = [each for each in nodes if each.op == "input"]
+        self._inputs = [node for node in nodes if node.op == "input"]
         self._given = {n: self.mp.mpf(scalars[n.attr]) for n in nodes if n.op == "parameter"}
 
-    def __call__(self, *values: Any) -> list[Any]:
+    def __call__(self, *values: Real) -> list[Real]:
         known = {**self._given, **{n: self.mp.mpf(values[n.attr]) for n in self._inputs}}
         return interpret(self._outputs, self._library, known, self._dtype)
 
 
-def _library(mp: Any) -> Library:
+def _library(mp: ModuleType) -> Library:
     """mpmath's functions, with IEEE's results where those would raise or turn complex."""
 
-    def real(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+    def real(function: Callable[..., Real]) -> Callable[..., Real]:
+        def call(*args: Real) -> Real:
             result = mp.nan if any(map(mp.isnan, args)) else function(*args)
             return result if isinstance(result, mp.mpf) else mp.nan
 
         return call
 
-    def held(function: Callable[[Any], Any], bits: int = _HUGE) -> Callable[[Any], Any]:
+    def held(function: Callable[[Real], Real], bits: int = _HUGE) -> Callable[[Real], Real]:
         return lambda x: function(x * mp.inf if mp.mag(x) > bits else x)
 
-    def divide(a: Any, b: Any) -> Any:
+    def divide(a: Real, b: Real) -> Real:
         return a / b if b else a * mp.inf
 
-    def power(x: Any, y: Any) -> Any:
+    def power(x: Real, y: Real) -> Real:
         if y == 0 or x == 1:
             return mp.one
         if x < 0:
             return power(-x, y) * (-1 if y % 2 else 1) if mp.isint(y) else mp.nan
         return exp(y * mp.log(x))
 
-    def whole(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def whole(function: Callable[[Real], Real]) -> Callable[[Real], Real]:
         return lambda x: x if mp.mag(x) > mp.prec else function(x)
 
     exp = real(held(mp.exp))

@@ -8,21 +8,27 @@ parameters by name, as the compute type holds them.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-Expression = Callable[[Any, Any], Any]
+Library: TypeAlias = Any  # the `m` above
+Real: TypeAlias = Any  # a float64 array, or one of mpmath's numbers
+Expression = Callable[[Library, Real], Real]
 
 
 class Reference(NamedTuple):
+    """A built-in's value and derivative."""
+
     value: Expression
-    slope: Expression
-    root: float | None = None  # of the slope
-    slope_at_nan: float = float("nan")
+    derivative: Expression
+    root: float | None = None  # of the derivative
+    derivative_at_nan: float = float("nan")
     value_root: float | None = None  # away from 0, where two terms cancel
 
 
-def _piecewise(value: Expression, slope: Expression, slope_at_nan: float = 1) -> Reference:
-    return Reference(value, slope, None, slope_at_nan)
+def _piecewise(
+    value: Expression, derivative: Expression, derivative_at_nan: float = 1
+) -> Reference:
+    return Reference(value, derivative, None, derivative_at_nan)
 
 
 def _clamp(low: float, high: float) -> Reference:
@@ -39,57 +45,57 @@ def _leaky(slope: str) -> Reference:
     )
 
 
-def _outside_half(m: Any, x: Any) -> Any:
+def _outside_half(m: Library, x: Real) -> Real:
     return m.where(abs(x) > 0.5, 1.0, 0.0)
 
 
-def _sigmoid(m: Any, x: Any) -> Any:
+def _sigmoid(m: Library, x: Real) -> Real:
     return 1 / (1 + m.exp(-x))
 
 
-def _sigmoid_slope(m: Any, x: Any) -> Any:
+def _sigmoid_derivative(m: Library, x: Real) -> Real:
     e = m.exp(-abs(x))
     return e / (1 + e) ** 2
 
 
-def _softplus(m: Any, x: Any) -> Any:
+def _softplus(m: Library, x: Real) -> Real:
     return m.clip(x, 0, None) + m.log1p(m.exp(-abs(x)))
 
 
 def _self_gated(argument: Expression, rate: Expression, root: float) -> Reference:
-    def slope(m: Any, x: Any) -> Any:
+    def derivative(m: Library, x: Real) -> Real:
         u = argument(m, x)
-        return _sigmoid(m, u) + x * rate(m, x) * _sigmoid_slope(m, u)
+        return _sigmoid(m, u) + x * rate(m, x) * _sigmoid_derivative(m, u)
 
-    return Reference(lambda m, x: x * _sigmoid(m, argument(m, x)), slope, root=root)
+    return Reference(lambda m, x: x * _sigmoid(m, argument(m, x)), derivative, root=root)
 
 
-def _normal_cdf(m: Any, x: Any) -> Any:
+def _normal_cdf(m: Library, x: Real) -> Real:
     return m.erfc(-x / m.sqrt(2)) / 2
 
 
-def _mish_slope(m: Any, x: Any) -> Any:
+def _mish_derivative(m: Library, x: Real) -> Real:
     soft = _softplus(m, x)
-    return m.tanh(soft) + x * _sigmoid(m, x) * 4 * _sigmoid_slope(m, 2 * soft)
+    return m.tanh(soft) + x * _sigmoid(m, x) * 4 * _sigmoid_derivative(m, 2 * soft)
 
 
 def _exponential(scale: str, alpha: str) -> Reference:
-    def value(m: Any, x: Any) -> Any:
+    def value(m: Library, x: Real) -> Real:
         return m.real(scale) * m.where(x > 0, x, m.real(alpha) * m.expm1(-abs(x)))
 
-    def slope(m: Any, x: Any) -> Any:
+    def derivative(m: Library, x: Real) -> Real:
         return m.real(scale) * m.where(x > 0, 1.0, m.real(alpha) * m.exp(-abs(x)))
 
-    return Reference(value, slope)
+    return Reference(value, derivative)
 
 
-def _tanhshrink(m: Any, x: Any) -> Any:
+def _tanhshrink(m: Library, x: Real) -> Real:
     z = x * x
     series = x * z * (945 - z * (378 - z * (153 - z * 62))) / 2835
     return m.where(abs(x) < 0.004, series, x - m.tanh(x))
 
 
-def _bend(m: Any, x: Any) -> Any:
+def _bend(m: Library, x: Real) -> Real:
     return m.expm1(x) - x
 
 
@@ -107,7 +113,7 @@ REFERENCES = {
     "hardsigmoid": _piecewise(
         lambda m, x: m.clip(x + 3, 0, 6) / 6,
         lambda m, x: m.where(abs(x) < 3, m.real("1") / 6, 0.0),
-        slope_at_nan=0,
+        derivative_at_nan=0,
     ),
     "hardswish": Reference(
         lambda m, x: x * m.clip(x + 3, 0, 6) / 6,
@@ -117,8 +123,8 @@ REFERENCES = {
     "squared_relu": Reference(
         lambda m, x: m.clip(x, 0, None) ** 2, lambda m, x: 2 * m.clip(x, 0, None)
     ),
-    "sigmoid": Reference(_sigmoid, _sigmoid_slope),
-    "tanh": Reference(lambda m, x: m.tanh(x), lambda m, x: 4 * _sigmoid_slope(m, 2 * x)),
+    "sigmoid": Reference(_sigmoid, _sigmoid_derivative),
+    "tanh": Reference(lambda m, x: m.tanh(x), lambda m, x: 4 * _sigmoid_derivative(m, 2 * x)),
     "silu": _self_gated(lambda m, x: x, lambda m, x: 1, -1.278464),
     "quick_gelu": _self_gated(
         lambda m, x: m.real("1.702") * x, lambda m, x: m.real("1.702"), -0.751154
@@ -133,7 +139,7 @@ REFERENCES = {
         lambda m, x: _normal_cdf(m, x) + x * m.exp(-x * x / 2) / m.sqrt(2 * m.pi),
         root=-0.751792,
     ),
-    "mish": Reference(lambda m, x: x * m.tanh(_softplus(m, x)), _mish_slope, root=-1.192431),
+    "mish": Reference(lambda m, x: x * m.tanh(_softplus(m, x)), _mish_derivative, root=-1.192431),
     "softplus": Reference(
         lambda m, x: m.where(m.beta * x > m.threshold, x, _softplus(m, m.beta * x) / m.beta),
         lambda m, x: m.where(m.beta * x > m.threshold, 1.0, _sigmoid(m, m.beta * x)),
@@ -151,7 +157,8 @@ REFERENCES = {
     "softsign": Reference(lambda m, x: x / (1 + abs(x)), lambda m, x: 1 / (1 + abs(x)) ** 2),
     "tanhshrink": Reference(_tanhshrink, lambda m, x: m.tanh(x) ** 2),
     "softcap": Reference(
-        lambda m, x: m.cap * m.tanh(x / m.cap), lambda m, x: 4 * _sigmoid_slope(m, 2 * x / m.cap)
+        lambda m, x: m.cap * m.tanh(x / m.cap),
+        lambda m, x: 4 * _sigmoid_derivative(m, 2 * x / m.cap),
     ),
     "snake": Reference(
         lambda m, x: x + m.sin(m.alpha * x) ** 2 / m.alpha, lambda m, x: 1 + m.sin(2 * m.alpha * x)
@@ -180,7 +187,7 @@ def _clamped_swiglu() -> GatedReference:
     free = _self_gated(lambda m, x: m.alpha * x, lambda m, x: m.alpha, -0.751154)
     gate = free._replace(
         value=lambda m, x: free.value(m, m.where(x > m.limit, m.limit, x)),
-        slope=lambda m, x: m.where(x > m.limit, 0.0, free.slope(m, x)),
+        derivative=lambda m, x: m.where(x > m.limit, 0.0, free.derivative(m, x)),
     )
     other = Reference(
         lambda m, up: m.clip(up, -m.limit, m.limit) + m.offset,

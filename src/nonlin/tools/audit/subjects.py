@@ -15,22 +15,24 @@ from nonlin.utils.extras import require
 
 @dataclass(frozen=True)
 class Subject:
+    """The implementation that is audited: a library, on a device."""
+
     library: str = "nonlin"
     device: str = "cpu"
 
     def run(
         self, variant: Variant, arrays: Sequence[np.ndarray], *, backward: bool, step: int = 1
     ) -> list[np.ndarray]:
-        """The result, or the gradient of each array for an incoming 1; the gate comes first.
+        """The result, or the gradient of each array for a grad_output of 1; the gate comes first.
 
         With `step`, the kernel finds its elements that far apart in memory.
         """
         if variant.is_halved:
             arrays = [np.concatenate(arrays[::-1])]
         if step > 1:
-            arrays = [np.repeat(each, step) for each in arrays]
+            arrays = [np.repeat(array, step) for array in arrays]
         if self == Subject():
-            results = _in_numpy(variant, [each[::step] for each in arrays], backward)
+            results = _in_numpy(variant, [array[::step] for array in arrays], backward)
         else:
             results = self._in_torch(variant, arrays, backward, step)
         return np.split(results[0], 2)[::-1] if backward and variant.is_halved else results
@@ -42,15 +44,15 @@ class Subject:
         kind = arrays[0].dtype
         as_integer = getattr(torch, f"int{8 * kind.itemsize}")
         tensors = [
-            torch.from_numpy(each.view(f"i{kind.itemsize}")).view(getattr(torch, kind.name))
-            for each in arrays
+            torch.from_numpy(array.view(f"i{kind.itemsize}")).view(getattr(torch, kind.name))
+            for array in arrays
         ]
-        tensors = [each.to(self.device)[::step].requires_grad_(backward) for each in tensors]
+        tensors = [tensor.to(self.device)[::step].requires_grad_(backward) for tensor in tensors]
         results: Any = [(variant if self.library == "nonlin" else in_torch(variant))(*tensors)]
         if backward:
             ones = torch.ones_like(results[0])
             results = torch.autograd.grad(results, tensors, ones, materialize_grads=True)
-        return [each.cpu().view(as_integer).numpy().view(kind) for each in results]
+        return [result.cpu().view(as_integer).numpy().view(kind) for result in results]
 
 
 def _in_numpy(variant: Variant, arrays: list[np.ndarray], backward: bool) -> list[np.ndarray]:

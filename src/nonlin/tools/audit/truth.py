@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from nonlin.dtypes import FLOAT64, DType
+from nonlin.tools.audit.references import Real
 from nonlin.utils.extras import require
 
 
@@ -21,23 +22,26 @@ class Truth(NamedTuple):
 
 
 def true_values(
-    formula: Callable[..., Any], arrays: Sequence[np.ndarray], dtype: DType, given: dict[str, float]
+    formula: Callable[..., Real],
+    arrays: Sequence[np.ndarray],
+    dtype: DType,
+    given: dict[str, float],
 ) -> Truth:
     """`formula(m, *arrays)` for float64 arrays with no NaN. An infinity stands for the limit."""
     if dtype is not FLOAT64:
         m = SimpleNamespace(**vars(_numpy()), **given)
-        values = formula(m, *(np.clip(each, -1e60, 1e60) for each in arrays))
+        values = formula(m, *(np.clip(array, -1e60, 1e60) for array in arrays))
         return Truth(np.array(np.broadcast_to(values, arrays[0].shape), np.float64))
     real = _mpmath().real
-    m = SimpleNamespace(**vars(_mpmath()), **{name: real(each) for name, each in given.items()})
+    m = SimpleNamespace(**vars(_mpmath()), **{name: real(value) for name, value in given.items()})
     far = real("1e1000")
-    rows = zip(*(each.tolist() for each in arrays), strict=True)
+    rows = zip(*(array.tolist() for array in arrays), strict=True)
     return split([real(formula(m, *(m.clip(real(x), -far, far) for x in row))) for row in rows])
 
 
-def split(exact: Sequence[Any]) -> Truth:
-    nearest = [float(each) for each in exact]
-    rest = [float(each - near) for each, near in zip(exact, nearest, strict=True)]
+def split(exact: Sequence[Real]) -> Truth:
+    nearest = [float(value) for value in exact]
+    rest = [float(value - near) for value, near in zip(exact, nearest, strict=True)]
     return Truth(np.array(nearest), np.nan_to_num(rest, posinf=0, neginf=0))
 
 
@@ -59,10 +63,10 @@ def _mpmath() -> SimpleNamespace:
     mp = require("mpmath", extra="audit").mp.clone()
     mp.prec = 120
 
-    def clip(x: Any, low: Any, high: Any) -> Any:
+    def clip(x: Real, low: Real, high: Real) -> Real:
         return mp.mpf(max(low, x if high is None else min(x, high)))
 
-    def held(function: Any) -> Any:
+    def held(function: Callable[[Real], Real]) -> Callable[[Real], Real]:
         return lambda x: function(clip(x, -1e5, 1e5))
 
     return SimpleNamespace(

@@ -103,7 +103,7 @@ def billion(rounds: int) -> Iterable[Row]:
     x = torch.full((1000, 1000, 1000), 0.3)
 
     def step(hardshrink: Callable[..., Any], backward: bool) -> Call:
-        def call() -> Any:
+        def call() -> object:
             leaf = x.detach().requires_grad_(backward)
             y = hardshrink(leaf, 0.3)
             if backward:
@@ -136,4 +136,4 @@ def _peak_growth(call: Call) -> int:
     return peak() - before
 
 
-CASES = {each.__name__: each for each in (startup, calls, fusion, own, learned, quantized, billion)}
+CASES = {case.__name__: case for case in (startup, calls, fusion, own, learned, quantized, billion)}

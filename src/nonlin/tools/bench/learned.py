@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nonlin.core import activation
 from nonlin.definitions import activations
@@ -12,18 +12,21 @@ from nonlin.tools.bench.rows import Row, compare, label_of
 from nonlin.tools.bench.timing import Call
 from nonlin.utils.extras import require
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 def learned(rounds: int) -> Iterable[Row]:
     torch = require("torch", extra="torch")
     from nonlin.tools.bench.allocator import allocations
 
-    def dyt(x: Any, alpha: Any, gamma: Any, beta: Any) -> Any:
+    def dyt(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor) -> object:
         return gamma * torch.tanh(alpha * x) + beta
 
-    def bias_gelu(x: Any, bias: Any) -> Any:
+    def bias_gelu(x: Tensor, bias: Tensor) -> object:
         return torch.nn.functional.gelu(x + bias)
 
-    def snake(x: Any, alpha: Any) -> Any:
+    def snake(x: Tensor, alpha: Tensor) -> object:
         return x + (alpha + 1e-9).reciprocal() * torch.sin(alpha * x).pow(2)
 
     cases: list[tuple[Callable[..., Any], Any, list[tuple[int, ...]]]] = [
@@ -33,13 +36,13 @@ def learned(rounds: int) -> Iterable[Row]:
     ]
     for name, (plain, fused, shapes) in itertools.product(("float32", "bfloat16"), cases):
         dtype = getattr(torch, name)
-        x, incoming = torch.randn(2, *shapes[0], dtype=dtype).unbind()
-        parameters = [torch.rand(each, dtype=dtype) + 0.5 for each in shapes[1:]]
-        tensors = [each.clone().requires_grad_() for each in (x, *parameters)]
+        x, grad_output = torch.randn(2, *shapes[0], dtype=dtype).unbind()
+        parameters = [torch.rand(shape, dtype=dtype) + 0.5 for shape in shapes[1:]]
+        tensors = [tensor.clone().requires_grad_() for tensor in (x, *parameters)]
         torch.compiler.reset()
         ours, eager, compiled = (
-            _step(torch, each, tensors, incoming)
-            for each in (fused, plain, torch.compile(plain, dynamic=False))
+            _step(torch, function, tensors, grad_output)
+            for function in (fused, plain, torch.compile(plain, dynamic=False))
         )
         label = label_of(plain.__name__, name, x.numel(), "both")
         row = compare(label, ours, {"torch": eager, "compile": compiled}, {}, rounds)
@@ -50,5 +53,7 @@ def learned(rounds: int) -> Iterable[Row]:
         yield row
 
 
-def _step(torch: Any, function: Callable[..., Any], tensors: list[Any], incoming: Any) -> Call:
-    return lambda: torch.autograd.grad(function(*tensors), tensors, incoming)[0]
+def _step(
+    torch: Any, function: Callable[..., Any], tensors: list[Tensor], grad_output: Tensor
+) -> Call:
+    return lambda: torch.autograd.grad(function(*tensors), tensors, grad_output)[0]

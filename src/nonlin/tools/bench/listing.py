@@ -14,6 +14,8 @@ _OWN_WIDTH, _PEER_WIDTH = 12, 19
 
 
 class Listing:
+    """The benchmark's table, printed as its rows arrive."""
+
     def __init__(self, say: Say) -> None:
         self.rows: list[Row] = []
         self._say = say
@@ -54,8 +56,8 @@ class Listing:
 def _cells(row: Row) -> dict[str, str]:
     cells = {key: str(row[key]) for key in ("activation", *_SETTING)}
     cells["size"] = short_count(row["size"])
-    for name, each in row["seconds"].items():
-        cells[name] = f"{short_time(each['median'])} ±{50 * each['spread']:.0f}%"
+    for name, seconds in row["seconds"].items():
+        cells[name] = f"{short_time(seconds['median'])} ±{50 * seconds['spread']:.0f}%"
         if name in row["speedup"]:
             cells[name] += (
                 " DIFFERS" if name in row["disagree"] else f" {row['speedup'][name]:.2f}x"

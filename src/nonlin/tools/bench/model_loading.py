@@ -37,9 +37,9 @@ def load(name: str, dtype: DType, device: str) -> Any:
             transformers.AutoModel if is_codec else transformers.AutoModelForImageClassification
         )
         model = builder.from_config(config, dtype=TO_TORCH[dtype])
-        for each in model.modules():
-            if isinstance(each, torch.nn.BatchNorm2d):  # a tiny scale makes gradients subnormal
-                each.reset_parameters()
+        for child in model.modules():
+            if isinstance(child, torch.nn.BatchNorm2d):  # a tiny scale makes gradients subnormal
+                child.reset_parameters()
         return model.to(device)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -53,7 +53,9 @@ def load(name: str, dtype: DType, device: str) -> Any:
     return builder.from_pretrained(name, dtype=TO_TORCH[dtype]).to(device)
 
 
-def example_inputs(name: str, model: Any, batch: int | None, length: int | None) -> dict[str, Any]:
+def example_inputs(
+    name: str, model: Any, batch: int | None, length: int | None
+) -> dict[str, torch.Tensor]:
     """Random data, with the model's main input first."""
     config, kind = model.config.get_text_config(), model.main_input_name
     vocabulary = getattr(config, "vocab_size", 0)
@@ -95,10 +97,10 @@ def checkpoint_layers(model: Any) -> bool:
     return bool(blocks)
 
 
-def _blocks_in(module: Any) -> Iterator[Any]:
+def _blocks_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """The innermost modules with children that stand in a list of their own kind."""
     is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
-    is_uniform = is_list and len({type(each) for each in module.children()}) == 1
+    is_uniform = is_list and len({type(child) for child in module.children()}) == 1
     for child in module.children():
         inner = list(_blocks_in(child))
         yield from inner or ([child] if is_uniform and list(child.children()) else [])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 from nonlin.dtypes import FLOAT32, DType
+from nonlin.tools.reports import Json
 from nonlin.utils.extras import require
 from nonlin.utils.printing import Say, table
 
@@ -33,7 +33,7 @@ def model_options_given(args: argparse.Namespace) -> list[str]:
     return [f"--{name}" for name, default in defaults.items() if getattr(args, name) != default]
 
 
-def run_model(args: argparse.Namespace, say: Say) -> dict[str, Any]:
+def run_model(args: argparse.Namespace, say: Say) -> Json:
     dtypes = args.dtype or [FLOAT32]
     if len(dtypes) > 1:
         raise ValueError("--model takes one --dtype")
@@ -63,7 +63,7 @@ def measure_model(
     compiled: bool = False,
     steps: int = _STEPS,
     say: Say = print,
-) -> dict[str, Any]:
+) -> Json:
     """A row each for the stock model, the patched one, recomputation and checkpointing."""
     for option, value, least in (("batch", batch, 1), ("length", length, 1), ("steps", steps, 0)):
         if value is not None and value < least:
@@ -87,11 +87,11 @@ def measure_model(
         "rows": model_steps.compare(
             model, inputs, compiled=compiled, is_checkpointed=checkpointing, rounds=steps, say=say
         ),
-        "weight_bytes": sum(each.nbytes for each in model.parameters()),
+        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
     }
 
 
-def format_model(result: dict[str, Any]) -> str:
+def format_model(result: Json) -> str:
     stock, is_timed = result["rows"][0], result["steps"] > 0
     header = [
         "model",

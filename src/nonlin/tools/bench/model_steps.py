@@ -7,7 +7,6 @@ import statistics
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +15,13 @@ from nonlin.models import patch
 from nonlin.tools.bench.allocator import allocations, held_after
 from nonlin.tools.bench.model_loading import checkpoint_layers
 from nonlin.tools.bench.timing import without_collection
+from nonlin.tools.reports import Json
 from nonlin.utils.printing import Say, short_bytes, short_time
 
 
 class Contender:
+    """One way to train a model, such as stock or patched."""
+
     def __init__(
         self, name: str, model: nn.Module, inputs: dict[str, Tensor], *, compiled: bool
     ) -> None:
@@ -27,7 +29,9 @@ class Contender:
         self.inputs = inputs
         self.device = next(iter(inputs.values())).device.type
         # All read the same weights, so none is favoured by where its memory lies.
-        self.model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        self.model = copy.deepcopy(
+            model, {id(parameter): parameter for parameter in model.parameters()}
+        )
         is_ours = name in ("patch", "recompute")
         self.report = patch(self.model, recompute=name == "recompute") if is_ours else None
         self.is_possible = name != "checkpoint" or checkpoint_layers(self.model)
@@ -44,7 +48,7 @@ class Contender:
 
     def backward(self, loss: Tensor) -> list[Tensor]:
         loss.backward()
-        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+        gradients = [mark.grad for mark in self.model.parameters() if mark.grad is not None]
         self.model.zero_grad()
         return gradients
 
@@ -71,13 +75,13 @@ def compare(
     is_checkpointed: bool,
     rounds: int,
     say: Say,
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     # Under a compiler, recomputation stands aside.
     names = ["stock", "patch"] if compiled else ["stock", "patch", "recompute"]
     if not is_checkpointed:
         names.append("checkpoint")
     contenders = [Contender(name, model, inputs, compiled=compiled) for name in names]
-    contenders = [each for each in contenders if each.is_possible]
+    contenders = [contender for contender in contenders if contender.is_possible]
     rows = _memory_rows(contenders, say)
     seconds: list[list[float]] = [[] for _ in contenders]
     for number in range(rounds):
@@ -92,22 +96,22 @@ def compare(
     return rows
 
 
-def _memory_rows(contenders: Sequence[Contender], say: Say) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
+def _memory_rows(contenders: Sequence[Contender], say: Say) -> list[Json]:
+    rows: list[Json] = []
     stock: list[Tensor] = []
-    for each in contenders:
+    for contender in contenders:
         # This first step also compiles kernels and fills caches, which are not to be counted.
-        output = each.output()
-        loss, held_by_loss = held_after(partial(_cross_entropy, output), each.device)
-        gradients = each.backward(loss)
+        output = contender.output()
+        loss, held_by_loss = held_after(partial(_cross_entropy, output), contender.device)
+        gradients = contender.backward(loss)
         stock = stock or gradients
         differences = (ours - theirs for ours, theirs in zip(gradients, stock, strict=True))
-        held = held_after(each.loss, each.device)[1]
+        held = held_after(contender.loss, contender.device)[1]
         rows.append(
             {
-                "name": each.name,
-                "swapped": len(each.report.swapped) if each.report else 0,
-                "peak_bytes": allocations(each.step, each.device)[2],
+                "name": contender.name,
+                "swapped": len(contender.report.swapped) if contender.report else 0,
+                "peak_bytes": allocations(contender.step, contender.device)[2],
                 "gradient_bytes": sum(gradient.nbytes for gradient in gradients),
                 "held_bytes": held - held_by_loss,
                 "held_with_loss_bytes": held,
@@ -115,7 +119,7 @@ def _memory_rows(contenders: Sequence[Contender], say: Say) -> list[dict[str, An
                 "gradient_difference": _norm(differences) / (_norm(stock) or 1),
             }
         )
-        say(f"{each.name} holds {short_bytes(rows[-1]['held_bytes'])} after forward")
+        say(f"{contender.name} holds {short_bytes(rows[-1]['held_bytes'])} after forward")
     return rows
 
 
@@ -127,7 +131,7 @@ def _cross_entropy(output: Tensor) -> Tensor:
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:
-    return float(torch.stack([each.cpu().double().norm() for each in tensors]).norm())
+    return float(torch.stack([tensor.cpu().double().norm() for tensor in tensors]).norm())
 
 
 def _spread(values: Sequence[float]) -> dict[str, float] | None:

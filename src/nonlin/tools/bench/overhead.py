@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from nonlin.backends.cuda import Cuda
-from nonlin.backends.cuda.launch import Door
+from nonlin.backends.cuda.launch import DriverTable
 from nonlin.core import activation
 from nonlin.definitions import hardshrink, prelu, sigmoid, silu, swiglu
 from nonlin.native.builder import Function
@@ -80,7 +80,7 @@ class _IdleGpu:
         module = ir.Module("idle")
         Function(module, "succeed", 0).leave()
         self._code = Code(str(module), "succeed")
-        self.door = Door(0, *self._code.addresses * 4)
+        self.driver_table = DriverTable(0, *self._code.addresses * 4)
 
     def load(self, source: str, names: list[str]) -> list[int]:
         return [0] * len(names)

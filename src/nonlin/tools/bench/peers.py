@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,11 +24,11 @@ def with_autograd(work: Workload, function: Callable[..., Any]) -> Call:
     tensors, grad = work.tensors, require("torch", extra="torch").autograd.grad
     if not work.backward:
         return _forward(function, tensors)
-    incoming = work.to_tensor(work.incoming)
-    return lambda: grad(function(*tensors), tensors, incoming)[0]
+    grad_output = work.to_tensor(work.grad_output)
+    return lambda: grad(function(*tensors), tensors, grad_output)[0]
 
 
-def _forward(function: Callable[..., Any], arrays: list[Any]) -> Call:
+def _forward(function: Callable[..., Any], arrays: Sequence[object]) -> Call:
     x = arrays[0]
     return (lambda: function(x)) if len(arrays) == 1 else lambda: function(*arrays)
 
@@ -39,14 +39,14 @@ def _under_jit(work: Workload, function: Callable[..., Any]) -> Call | None:
         return None
     if work.dtype is FLOAT64:
         jax.config.update("jax_enable_x64", True)
-    arrays = [jax.numpy.asarray(each) for each in work.inputs]
+    arrays = [jax.numpy.asarray(array) for array in work.inputs]
     if not work.backward:
         forward = jax.jit(function)
         return lambda: forward(*arrays).block_until_ready()
     # Two steps, as in a model, where other layers run between them.
-    incoming, forward = jax.numpy.asarray(work.incoming), jax.jit(function)
+    grad_output, forward = jax.numpy.asarray(work.grad_output), jax.jit(function)
     backward = jax.jit(lambda dy, *xs: jax.vjp(function, *xs)[1](dy))
-    return lambda: jax.block_until_ready((forward(*arrays), backward(incoming, *arrays)))[1][0]
+    return lambda: jax.block_until_ready((forward(*arrays), backward(grad_output, *arrays)))[1][0]
 
 
 def ours(work: Workload, library: str) -> Call | None:
@@ -65,9 +65,9 @@ def ours(work: Workload, library: str) -> Call | None:
     if not work.backward:
         return forward
 
-    def both() -> Any:
+    def both() -> object:
         forward()
-        gradients = variant.backward(work.incoming, *work.inputs)
+        gradients = variant.backward(work.grad_output, *work.inputs)
         return gradients[0] if isinstance(gradients, tuple) else gradients
 
     return both
@@ -75,7 +75,7 @@ def ours(work: Workload, library: str) -> Call | None:
 
 def into_buffer(work: Workload, library: str) -> dict[str, Call]:
     """Our call with `out=`, and a plain copy of as many elements, which no kernel can beat."""
-    out, source = np.ones_like(work.incoming), work.incoming
+    out, source = np.ones_like(work.grad_output), work.grad_output
     if library != "torch":
         calls: dict[str, Call] = {"copy": lambda: np.copyto(out, source)}
         arrays = work.inputs
@@ -117,7 +117,7 @@ def _onnxruntime(work: Workload) -> Call | None:
     module = torch.nn.Module()
     function = in_torch(work.variant)
     module.forward = lambda *xs: function(*xs)
-    feed = {f"x{index}": each for index, each in enumerate(work.inputs)}
+    feed = {f"x{index}": array for index, array in enumerate(work.inputs)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         arguments = {"input_names": list(feed), "opset_version": 20, "verbose": False}

@@ -67,7 +67,7 @@ def compare(
     speedups = {name: timing.ratio(times[name], times["nonlin"]) for name in rivals}
     return {
         **label,
-        "seconds": {name: timing.summarise(each) for name, each in times.items()},
+        "seconds": {name: timing.summarise(seconds) for name, seconds in times.items()},
         "speedup": speedups,
         "fastest_peer": min(speedups.keys() - disagree, key=speedups.__getitem__, default=None),
         "disagree": disagree,

@@ -9,11 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
-Call = Callable[[], Any]
+Call = Callable[[], object]
 
 _BATCH_SECONDS = 0.006
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

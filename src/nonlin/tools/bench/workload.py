@@ -18,11 +18,13 @@ from nonlin.utils.printing import short_bytes, short_count
 LAYOUTS = ("contiguous", "rows", "channels-last", "step-2", "mixed")
 _ROW = 256
 _WIDTH = 1024
-_LEAST_ARRAYS = 3  # an input, an incoming gradient and a destination
+_LEAST_ARRAYS = 3  # an input, a grad_output and a destination
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One row of the benchmark: an activation, its arrays and a direction."""
+
     variant: Variant
     dtype: DType
     size: int  # elements of the result
@@ -53,7 +55,7 @@ class Workload:
         return [self._arranged(seed) for seed in range(self.variant.arity)]
 
     @cached_property
-    def incoming(self) -> np.ndarray:
+    def grad_output(self) -> np.ndarray:
         if self.layout == "mixed":
             return self._random(self.size, 9).reshape(_WIDTH, -1).T
         dense = np.empty_like(self.inputs[0], shape=self.size if self.variant.is_halved else None)
@@ -62,7 +64,7 @@ class Workload:
 
     @cached_property
     def tensors(self) -> list[Any]:
-        return [self.to_tensor(each).requires_grad_(self.backward) for each in self.inputs]
+        return [self.to_tensor(array).requires_grad_(self.backward) for array in self.inputs]
 
     def to_tensor(self, array: np.ndarray) -> Any:
         """The same values and strides, in memory that PyTorch allocated."""

@@ -23,9 +23,11 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that names a mistyped option."""
+
     def check_options(self, words: Sequence[str]) -> None:
         """Or the value after a mistyped option would be blamed in its place."""
-        options = [each.option_strings[-1] for each in self._actions if each.option_strings]
+        options = [action.option_strings[-1] for action in self._actions if action.option_strings]
         for word in words:
             if word.startswith("--") and word.partition("=")[0] not in options:
                 self.error(f"unrecognized option {word}; {suggest(word, options)}")

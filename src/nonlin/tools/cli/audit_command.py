@@ -52,7 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcome:
     named = [*args.activations, *args.activation] or list(VARIANTS.values())
-    variants = named + [t for t in TRIALS if t.activation in {each.activation for each in named}]
+    variants = named + [
+        t for t in TRIALS if t.activation in {spelling.activation for spelling in named}
+    ]
     dtypes = arguments.chosen_dtypes(args, list(FLOATS.values()))
     require("scipy", extra="audit")
     if args.plot:
@@ -68,7 +70,7 @@ def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcom
     ]
     facts = reports.machine(args.device, ["scipy", "mpmath", "torch"])
     said = reports.Transcript(reports.describe(facts), is_live=is_live)
-    widths = {"activation": max(len(each.name) for each in variants), **_WIDTHS}
+    widths = {"activation": max(len(variant.name) for variant in variants), **_WIDTHS}
     widths["at x"] += 9 * (FLOAT64 in dtypes)
     if args.device == "cpu":
         del widths["bits vs CPU"]
@@ -80,9 +82,9 @@ def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcom
             table.add(_cells(findings[-1]))
 
     notes = [
-        f"{each.activation}, {each.dtype}, {each.direction}: {note}"
-        for each in findings
-        for note in each.notes
+        f"{finding.activation}, {finding.dtype}, {finding.direction}: {note}"
+        for finding in findings
+        for note in finding.notes
     ]
     if notes:
         said.say("\n".join(["", *notes]))

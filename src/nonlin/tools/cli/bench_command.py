@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from tqdm import tqdm
 
@@ -24,6 +23,7 @@ from nonlin.tools.bench.speed_plot import plot
 from nonlin.tools.bench.workload import LAYOUTS, Workload
 from nonlin.tools.catalog import UNARY, VARIANTS
 from nonlin.tools.cli import arguments
+from nonlin.tools.reports import Json
 from nonlin.utils.extras import require
 from nonlin.utils.printing import Say
 
@@ -70,7 +70,7 @@ def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcom
     args.dtypes = arguments.chosen_dtypes(args, [FLOAT32] if args.plot else [FLOAT32, BFLOAT16])
     has_torch = importlib.util.find_spec("torch") is not None
     args.array = args.array or ("torch" if has_torch else "numpy")
-    is_own = not all(each.record for each in (*args.activations, *args.activation))
+    is_own = not all(spelling.record for spelling in (*args.activations, *args.activation))
     usual = ["torch", "compile"] if is_own and has_torch else [args.array]
     peers = args.peer or (usual if args.device == "cpu" else ["all"])
     available = list(PEERS) if args.device == "cpu" else ["torch", "compile"]
@@ -95,7 +95,7 @@ def _report(args: argparse.Namespace, packages: list[str], *, is_live: bool) -> 
     said = reports.Transcript(
         f"{reports.describe(facts)}, {facts['threads']} threads", is_live=is_live
     )
-    content: dict[str, Any]
+    content: Json
     if args.model:
         kind, content = "model", model_report.run_model(args, said.say)
         said.say(f"\n{model_report.format_model(content)}")
@@ -132,7 +132,7 @@ def _measure(args: argparse.Namespace, say: Say) -> list[rows.Row]:
         total = None
     else:
         works = _workloads(args)
-        listing.begin(_columns(args), max(len(each.variant.name) for each in works), args.peer)
+        listing.begin(_columns(args), max(len(work.variant.name) for work in works), args.peer)
         total = len(works)
         # A workload holds its arrays, so each is let go of when its row is done.
         found = (

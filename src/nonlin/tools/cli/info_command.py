@@ -6,7 +6,7 @@ import argparse
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import ModuleType
 
 import nonlin
 from nonlin.frontends.private_api import PrivateApi
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _rows(
-    title: str, name: str, paths: Callable[[Any], Iterator[Path]]
+    title: str, name: str, paths: Callable[[ModuleType], Iterator[Path]]
 ) -> Iterator[tuple[str, str, str]]:
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         yield title, "", "not installed"
@@ -49,11 +49,11 @@ def _rows(
         yield title, "", f"unusable: {' '.join(str(error).split())}"
 
 
-def _numpy(numpy: Any) -> Iterator[Path]:
+def _numpy(numpy: ModuleType) -> Iterator[Path]:
     yield "cpu", "CPU kernels"
 
 
-def _torch(torch: Any) -> Iterator[Path]:
+def _torch(torch: ModuleType) -> Iterator[Path]:
     from nonlin.frontends.torch import devices, torch_private
 
     def path(kind: str, index: int, language: str) -> str:
@@ -78,7 +78,7 @@ def _missing(private_api: PrivateApi) -> Iterator[Path]:
         yield "", f"{private_api.library} lacks {name}, so {cost}"
 
 
-def _jax(jax: Any) -> Iterator[Path]:
+def _jax(jax: ModuleType) -> Iterator[Path]:
     from nonlin.frontends.jax import describe_path, jax_private
 
     yield "cpu", describe_path()
@@ -86,7 +86,7 @@ def _jax(jax: Any) -> Iterator[Path]:
     yield from _missing(jax_private.PRIVATE_API)
 
 
-def _mlx(mx: Any) -> Iterator[Path]:
+def _mlx(mx: ModuleType) -> Iterator[Path]:
     from nonlin.frontends.mlx import mlx_private
     from nonlin.frontends.mlx.routing import describe_path
 

@@ -32,13 +32,13 @@ def emit_runtime(target: Target, state_address: int) -> str:
 
 
 def define_run(module: ir.Module, walk: Function, share: Function) -> Function:
-    """run(job, loops, arguments, team).
+    """run(job, loops, arguments, pool).
 
-    A team is a count of our own threads, or the address of a framework's parallel-for.
+    `pool` is a count of our own threads, or the address of a framework's parallel-for.
     """
     balance = define_balance(module)
     f = Function(module, "run", 4)
-    job, loops, arguments, team = f.args
+    job, loops, arguments, pool = f.args
     frame = f.stack(FrameField.WORDS)
     frame[FrameField.JOB], frame[FrameField.LOOPS] = job, loops
     frame[FrameField.ARGUMENTS] = arguments
@@ -51,14 +51,14 @@ def define_run(module: ir.Module, walk: Function, share: Function) -> Function:
         grain.set((grain + steps - 1) // steps)
     with f.when(units < grain * 2):
         f.leave(f.call(chosen, 0, units, frame))
-    lent = f.choose(units < grain * _GRAINS_TO_BALANCE, team, f.address_of(balance))
-    parallel_for = f.choose(team > 0xFFFF, lent, f.address_of(share))
-    f.leave(f.call_int(parallel_for, 0, units, grain, chosen, frame, team))
+    lent = f.choose(units < grain * _GRAINS_TO_BALANCE, pool, f.address_of(balance))
+    parallel_for = f.choose(pool > 0xFFFF, lent, f.address_of(share))
+    f.leave(f.call_int(parallel_for, 0, units, grain, chosen, frame, pool))
     return f
 
 
 def _define_launch(module: ir.Module, run: Function) -> None:
-    """A `Launch` whose own object is (job and arguments, a function that gives the team, ...)."""
+    """A `Launch` whose own object is (job and arguments, a function that gives the pool, ...)."""
     f = Function(module, "launch", 3)
     py, (own, args, _) = Python(f), f.args
     job, loops = py.data(py.item(own, 0)), py.PyLong_AsVoidPtr(args[0])
@@ -66,9 +66,9 @@ def _define_launch(module: ir.Module, run: Function) -> None:
     with f.when(loops[LoopsField.COUNT] * (loops[LoopsField.STEPS] + 1) <= _UNITS_UNDER_GIL * UNIT):
         f.call(run, job, loops, arguments, 1)
         py.give(id(None))
-    team = py.as_word(py.call(py.item(own, 1)))
+    pool = py.as_word(py.call(py.item(own, 1)))
     thread = py.PyEval_SaveThread()
-    status = f.call(run, job, loops, arguments, team)
+    status = f.call(run, job, loops, arguments, pool)
     py.PyEval_RestoreThread(thread)
     with f.when(status):
         py.fail(KernelError, "the framework's threads could not run a nonlin kernel")

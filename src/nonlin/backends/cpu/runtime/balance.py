@@ -16,6 +16,8 @@ _MOST_PIECES = 256
 
 
 class _Work(IntEnum):
+    """The words of a job whose pieces any thread may take."""
+
     FUNCTION = 0
     CONTEXT = 1
     UNITS = 2
@@ -46,7 +48,7 @@ def _define_take(module: ir.Module) -> Function:
     def attempt(piece: Word) -> None:
         with f.when(work.atomic_load(piece + _Work.TAKEN).equals(0)):
             with f.when(work.atomic("xchg", piece + _Work.TAKEN, 1).equals(0)):
-                begin, end = (units * each // pieces for each in (piece, piece + 1))
+                begin, end = (units * boundary // pieces for boundary in (piece, piece + 1))
                 f.call(work[_Work.FUNCTION], begin, end, work[_Work.CONTEXT])
 
     with f.count(first, last) as piece:

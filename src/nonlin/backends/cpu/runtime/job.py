@@ -9,6 +9,8 @@ UNIT = 1024  # threads share out whole units, so no two write the same byte of a
 
 
 class JobField(IntEnum):
+    """The words that describe a compiled loop to the runtime."""
+
     LOOP = 0  # the address of the loop function
     GRAIN = 1  # the fewest units that are worth a thread
     INPUTS = 2

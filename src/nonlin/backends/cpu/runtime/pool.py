@@ -19,6 +19,8 @@ _SPINS = 2000  # tens of microseconds: long enough to catch the next call of a l
 
 
 class State(IntEnum):
+    """The words of the thread pool's shared state."""
+
     BUSY = 0  # a caller owns the pool
     OPEN = 1  # helpers with a number below this may join in
     ACTIVE = 2  # helpers that have joined

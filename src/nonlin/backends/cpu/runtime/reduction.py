@@ -1,4 +1,4 @@
-"""Native code that takes a summing loop through its steps, a block of kept elements at a time."""
+"""Native code that takes a summing loop through its steps, a block of sums at a time."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
     first, last, frame = f.args
     job, loops, arguments = (frame[FrameField[name]] for name in ("JOB", "LOOPS", "ARGUMENTS"))
     inputs, operands = job[JobField.INPUTS], loops[LoopsField.OPERANDS]
-    serial_depth = loops[LoopsField.SHAPE]
-    depth = loops[LoopsField.DEPTH] - serial_depth - 1
-    serial_shape, shape = (
-        _open_ended(f, loops, 1, serial_depth),
-        _open_ended(f, loops, serial_depth + 1, depth - 1),
+    reduced_depth = loops[LoopsField.SHAPE]
+    depth = loops[LoopsField.DEPTH] - reduced_depth - 1
+    reduced_shape, shape = (
+        _open_ended(f, loops, 1, reduced_depth),
+        _open_ended(f, loops, reduced_depth + 1, depth - 1),
     )
-    index, step = _zeros(f, depth + 1), f.stack(serial_depth + 1)
+    index, step = _zeros(f, depth + 1), f.stack(reduced_depth + 1)
     position, end = f.variable(first * UNIT), f.minimum(last * UNIT, loops[LoopsField.COUNT])
     addresses, starts, ways = (f.stack(operands) for _ in range(3))
     # A sum takes two floats for each element.
@@ -45,14 +45,14 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
         return operand_of(loops, operand)[OperandField.SIZE]
 
     def strides(operand: Word) -> Word:
-        """Of the serial loops. The operand's start comes just before, the kept ones after."""
+        """Of the reduction axes. The operand's start comes before, and the parallel axes after."""
         return operand_of(loops, operand).slot(OperandField.STRIDES + 1)
 
-    def kept(operand: Word) -> Word:
-        return strides(operand).slot(serial_depth)
+    def parallel(operand: Word) -> Word:
+        return strides(operand).slot(reduced_depth)
 
     def shifted(operand: Word, start: Word) -> Word:
-        return locate(f, start + strides(operand)[-1], strides(operand), step, serial_depth)
+        return locate(f, start + strides(operand)[-1], strides(operand), step, reduced_depth)
 
     def base(operand: Word) -> Word:
         return operand_of(loops, operand)[OperandField.ADDRESS]
@@ -63,24 +63,24 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
             size(operand),
         )
         with f.count(0, depth) as axis:
-            record[axis + OperandField.STRIDES] = kept(operand)[axis]
+            record[axis + OperandField.STRIDES] = parallel(operand)[axis]
         f.call(move, buffer(operand), record, shape, depth, index, count, operand >= inputs)
 
     def choose_ways(in_row: Word) -> None:
         with f.count(0, operands) as operand:
             moves = f.variable(operand >= inputs)
-            with f.count(0, serial_depth) as axis:
+            with f.count(0, reduced_depth) as axis:
                 moves.set(moves | strides(operand)[axis].differs(0))
-            is_direct = in_row & kept(operand)[0].equals(size(operand))
+            is_direct = in_row & parallel(operand)[0].equals(size(operand))
             way = f.choose(is_direct, _DIRECT, f.choose(moves, _STAGED, _STAGED_ONCE))
             is_marked = job[JobField.MARKS][operand]
             ways[operand] = f.choose(is_marked, f.choose(operand < inputs, _BITS, _SUMMED), way)
-            starts[operand] = locate(f, base(operand), kept(operand), index, depth)
+            starts[operand] = locate(f, base(operand), parallel(operand), index, depth)
             addresses[operand] = buffer(operand)
 
     def reach_bits(operand: Word, count: Word, in_row: Word) -> None:
         start = shifted(operand, starts[operand] - base(operand))
-        is_direct = in_row & kept(operand)[0].equals(1) & (start & 7).equals(0)
+        is_direct = in_row & parallel(operand)[0].equals(1) & (start & 7).equals(0)
         addresses[operand] = f.choose(is_direct, base(operand) + (start >> 3), buffer(operand))
         with f.when(is_direct.equals(0)):
             origin = shifted(operand, f.constant(0))
@@ -89,7 +89,7 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
                 buffer(operand),
                 base(operand),
                 origin,
-                kept(operand),
+                parallel(operand),
                 shape,
                 depth,
                 index,
@@ -127,11 +127,11 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
         seam = f.choose(shape[0] >= STEP, run, f.minimum(end - position, _BLOCK))
         count = f.choose(in_row, f.minimum(run, _BLOCK) & -STEP, seam)
         choose_ways(in_row)
-        with f.count(0, serial_depth + 1) as axis:
+        with f.count(0, reduced_depth + 1) as axis:
             step[axis] = 0
         with f.count(0, loops[LoopsField.STEPS]) as taken:
             take_step(count, in_row, taken.equals(0))
-            advance(f, step, serial_shape, f.constant(1))
+            advance(f, step, reduced_shape, f.constant(1))
         f.call(job[JobField.FINISH], count, addresses, arguments)
         store(_SUMMED, count)
         position.set(position + count)

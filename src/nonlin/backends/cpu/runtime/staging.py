@@ -79,10 +79,10 @@ def _define_transpose(module: ir.Module) -> Function:
         line = ir.VectorType(ir.IntType(8 * size), TILE)
         with f.when(element_size.equals(size)), f.count(0, columns // TILE) as tile:
             starts = [source + (tile * TILE + k) * stride for k in range(TILE)]
-            lines = [f.builder.load(each.pointer(line), align=1) for each in starts]
+            lines = [f.builder.load(start.pointer(line), align=1) for start in starts]
             for _ in range(3):  # interleaving the two halves three times transposes 8 by 8
                 pairs = zip(lines[: TILE // 2], lines[TILE // 2 :], strict=True)
-                lines = [f.builder.shuffle_vector(*p, each) for p in pairs for each in (low, high)]
+                lines = [f.builder.shuffle_vector(*p, half) for p in pairs for half in (low, high)]
             for row, values in enumerate(lines):
                 start = to + (columns * row + tile * TILE) * size
                 f.builder.store(values, start.pointer(line), align=1)
