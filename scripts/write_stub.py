@@ -15,7 +15,7 @@ import nonlin
 
 TARGET = Path(__file__).parents[1] / "src/nonlin/definitions/__init__.pyi"
 
-MODULES_TARGET = TARGET.parents[1] / "nn.pyi"
+MODULES_TARGET = TARGET.parents[1] / "nn/__init__.pyi"
 
 MODULES_HEAD = """# Written by scripts/write_stub.py.
 # ruff: noqa: RUF022

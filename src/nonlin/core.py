@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from nonlin import frontends
 from nonlin.dtypes import parse_dtype
-from nonlin.frontends import Action
+from nonlin.frontends.request import Action, Request
 from nonlin.ir.definition import Definition
 from nonlin.ir.value import Value
 from nonlin.signatures import OPTIONS, specialise
 from nonlin.utils.caching import cached_property
 from nonlin.utils.extras import require
 
+Values = tuple[object, ...]
 Rule = TypeVar("Rule", bound=Callable[..., object])
 
 
@@ -31,18 +32,31 @@ class Activation:
     def __new__(
         cls, definition: Definition, *, first: str | None = None, positional_inplace: bool = False
     ) -> Activation:
-        is_plain = cls is Activation  # a subclass arranges the arrays, and calls `_elementwise`
-        own_class = specialise(cls, definition, first, positional_inplace) if is_plain else cls
-        self = object.__new__(own_class)
+        own = list(definition.signature.parameters.values())
+        own = cls._declare([own[0].replace(name=first or own[0].name), *own[1:]])
+        names = [parameter.name for parameter in own]
+        has_call = "__call__" in vars(cls)  # it arranges the arrays, and calls `_elementwise`
+        self = object.__new__(
+            cls if has_call else specialise(cls, definition, own, positional_inplace)
+        )
         self._definition = definition
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(definition.function, name))
-        if is_plain:
-            definition.caller = self
-        else:
+        if has_call:
             self._elementwise = Activation(definition)
+        elif definition.signature.parameters.keys() <= {*names, definition.inputs[0].name}:
+            definition.caller = self
         definition.activation = self
         return self
+
+    @staticmethod
+    def _declare(own: list[inspect.Parameter]) -> list[inspect.Parameter]:
+        """The arguments that callers see, from the definition's."""
+        return own
+
+    def _pack(self, inputs: Values, dim: int | None) -> tuple[Values, int | None]:
+        """The inputs that were given, and the axis along which one holds two."""
+        return inputs, dim
 
     if TYPE_CHECKING:
 
@@ -51,10 +65,8 @@ class Activation:
         ) -> Any:
             """Apply it to arrays; the result is of their kind, device, dtype and memory order."""
 
-        def _sort(
-            self, *args: object, **kwargs: object
-        ) -> tuple[tuple[object, ...], tuple[object, ...], dict[str, object]]:
-            """(inputs, parameters, any dtype option), from a forward call's arguments."""
+        def _sort(self, *args: object, **kwargs: object) -> tuple[Values, Values, dict[str, Any]]:
+            """(inputs, parameters, options), from a forward call's arguments."""
 
     def __repr__(self) -> str:
         return f"<activation {self.__name__}{inspect.signature(self)}>"
@@ -65,7 +77,7 @@ class Activation:
     def __deepcopy__(self, memo: object) -> Activation:
         return self
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Values:
         """As a function is pickled: by name, or by cloudpickle whole if it cannot be imported."""
         found: Any = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
@@ -94,12 +106,12 @@ class Activation:
         """The gradient for the grad_output `dy`, followed by the arguments of the forward call.
 
         With several inputs, parameters given as arrays included, it is a tuple with one gradient
-        for each, summed back to its shape.
+        for each, summed back to its shape. A packed array has one gradient.
         """
         inputs, parameters, options = self._sort(*args, **kwargs)
-        return frontends.dispatch(
-            Action.BACKWARD, self._definition, (dy, *inputs), parameters, **options
-        )
+        inputs, options["dim"] = self._pack(inputs, options.get("dim"))
+        call = Action.BACKWARD, self._definition, (dy, *inputs), parameters
+        return frontends.dispatch(Request(*call, **options))
 
     def quantized(
         self,
@@ -120,18 +132,14 @@ class Activation:
         cover the range of sigmoid, hardsigmoid and tanh, and to the input's for the others.
         The activation's own parameters follow, by position or by name.
         """
-        return frontends.dispatch(
+        call = (
             Action.QUANTIZED,
             self._definition,
             (q,),
             self._definition.defaults(*values, **parameters),
-            scale=scale,
-            zero_point=zero_point,
-            out_scale=out_scale,
-            out_zero_point=out_zero_point,
-            out=out,
-            inplace=inplace,
         )
+        quantization = scale, zero_point, out_scale, out_zero_point
+        return frontends.dispatch(Request(*call, out, inplace, quantization=quantization))
 
     def source(self, target: str, dtype: object, backward: bool = False, **choices: object) -> str:
         """A self-contained kernel for "cuda", "metal" or "llvm". Its header says how to launch it.
@@ -158,25 +166,23 @@ class Activation:
         vars(self).pop("_rule", None)
         return rule
 
-    def _apply(
-        self, inputs: tuple[object, ...], parameters: tuple[object, ...], **options: object
-    ) -> Any:
+    def _apply(self, inputs: Values, parameters: Values, **options: Any) -> Any:
         """A call that the fast path has not taken."""
         definition, values = self._definition, (*inputs, *parameters)
-        options = given_options(options)
-        if any(isinstance(value, Value) for value in values):
-            if options:
-                raise TypeError(
-                    f"{self.__name__}: a definition sees one element at a time, so out, inplace, "
-                    "where, dtype and packed inputs have no meaning inside it"
-                )
-            return definition.trace(cast(tuple[Value], inputs), parameters)
-        record = frontends.recorder(values)
-        if record is not None:
-            names = [parameter.name for parameter in (*definition.inputs, *definition.parameters)]
-            named = dict(zip(names[1:], values[1:], strict=True), **options)
+        if record := frontends.recorder(values):
+            names = [argument.name for argument in (*definition.inputs, *definition.parameters)]
+            named = dict(zip(names[1:], values[1:], strict=False), **given_options(options))
             return record(definition.activation, values[:1], named)
-        return frontends.dispatch(Action.FORWARD, definition, inputs, parameters, **options)
+        inputs, options["dim"] = self._pack(inputs, options.get("dim"))
+        if not any(isinstance(value, Value) for value in values):
+            call = Action.FORWARD, definition, inputs, parameters
+            return frontends.dispatch(Request(*call, **options))
+        if given_options(options):
+            raise TypeError(
+                f"{self.__name__}: a definition sees one element at a time, so out, inplace, "
+                "where, dtype and packed inputs have no meaning inside it"
+            )
+        return definition.trace(cast(tuple[Value], inputs), parameters)
 
 
 def given_options(options: dict[str, object]) -> dict[str, object]:

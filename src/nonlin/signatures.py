@@ -16,26 +16,28 @@ OPTIONS = {"out": None, "inplace": False, "dtype": None, "where": True}
 
 # Every name of ours starts with {me}, which no argument's name does.
 _METHODS = """
-def make({me}defaults):
+def make({me}defaults, {me}dict=dict):
     def __call__({me}, {call}):
         return {me}._apply({inputs}, {parameters}, {options})
 
     def _sort({me}, {own}):
-        return {inputs}, {parameters}, {{{dtype}}}
+        return {inputs}, {parameters}, {me}dict({sorted_options})
 
     return {{"__call__": __call__, "_sort": _sort}}
 """
 
 
 def specialise(
-    base: type[T], definition: Definition, first: str | None, positional_inplace: bool
+    base: type[T], definition: Definition, own: list[inspect.Parameter], positional_inplace: bool
 ) -> type[T]:
-    """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters, options)."""
-    own = list(definition.signature.parameters.values())
-    inputs = [parameter.name for parameter in definition.inputs]
+    """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters, options).
+
+    `own` has the definition's arguments as they are declared to callers, and may add options.
+    """
+    names, inputs = [arg.name for arg in own], [arg.name for arg in definition.inputs[1:]]
+    inputs = [names[0], *(name for name in inputs if name in names)]
     parameters = [parameter.name for parameter in definition.parameters]
-    if first:
-        own[0], inputs[0] = own[0].replace(name=first), first
+    added = [name for name in names if name not in (*inputs, *parameters)]
     options = {
         name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
         for name, default in OPTIONS.items()
@@ -55,10 +57,10 @@ def specialise(
         me=me,
         call=_declare(call, me),
         own=_declare([*own, *dtype], me),
-        dtype='"dtype": dtype' if dtype else "",
+        sorted_options=_keywords([*added, *(option.name for option in dtype)]),
         inputs=_tuple(inputs),
         parameters=_tuple(parameters),
-        options=", ".join(f"{name}={name}" for name in options),
+        options=_keywords([*added, *options]),
     )
     scope: dict[str, Any] = {}
     exec(source, globals(), scope)
@@ -83,3 +85,7 @@ def _declare(parameters: list[inspect.Parameter], me: str) -> str:
 
 def _tuple(names: list[str]) -> str:
     return f"({''.join(f'{name}, ' for name in names)})"
+
+
+def _keywords(names: list[str]) -> str:
+    return ", ".join(f"{name}={name}" for name in names)

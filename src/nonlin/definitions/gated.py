@@ -6,13 +6,15 @@ from nonlin import ops
 from nonlin.approx import scaled
 from nonlin.definitions.piecewise import relu
 from nonlin.definitions.registry import builtin
-from nonlin.definitions.shapes import Gated, GatedWithChoice, Halved
+from nonlin.definitions.shapes import Gated, Halved
 from nonlin.definitions.smooth import gelu, sigmoid, silu
 from nonlin.ir.definition import Scalar, Threshold
 from nonlin.ir.value import Value
 
 
-@builtin("SwiGLU", factor="silu", kind=Gated, plain=lambda m, gate, up: m.silu(gate) * up)
+@builtin(
+    "SwiGLU", factor="silu", kind=Gated, first=None, plain=lambda m, gate, up: m.silu(gate) * up
+)
 def swiglu(gate: Value, up: Value) -> Any:
     """silu(gate) * up. Given one array, its first half along `dim` gates its second."""
     return up * silu(gate)
@@ -21,7 +23,8 @@ def swiglu(gate: Value, up: Value) -> Any:
 @builtin(
     "GeGLU",
     factor="gelu",
-    kind=GatedWithChoice,
+    kind=Gated,
+    first=None,
     plain=lambda m, gate, up, approximate: m.gelu(gate, approximate=approximate) * up,
 )
 def geglu(gate: Value, up: Value, approximate: Literal["none", "tanh"] = "none") -> Any:
@@ -29,7 +32,9 @@ def geglu(gate: Value, up: Value, approximate: Literal["none", "tanh"] = "none")
     return up * gelu(gate, approximate)
 
 
-@builtin("ReGLU", factor="relu", kind=Gated, plain=lambda m, gate, up: m.relu(gate) * up)
+@builtin(
+    "ReGLU", factor="relu", kind=Gated, first=None, plain=lambda m, gate, up: m.relu(gate) * up
+)
 def reglu(gate: Value, up: Value) -> Any:
     """relu(gate) * up. Given one array, its first half along `dim` gates its second."""
     return up * relu(gate)

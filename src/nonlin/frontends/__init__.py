@@ -5,36 +5,28 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable
-from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nonlin.frontends.request import Request
+
 if TYPE_CHECKING:
     from nonlin.frontends.base import Frontend
-    from nonlin.ir.definition import Definition
 
 _LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "mlx": "mlx"}
 
 
-class Action(StrEnum):
-    """A public call. Its value names the `Frontend` method that serves it."""
-
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    QUANTIZED = "quantized"
-
-
-def dispatch(
-    action: Action,
-    definition: Definition,
-    arrays: tuple[object, ...],
-    parameters: tuple[object, ...],
-    **options: object,
-) -> Any:
+def dispatch(request: Request) -> Any:
     """Hand a call to the front end of its arrays' library."""
-    library = common_library(definition.name, (*arrays, *parameters, options.get("out")))
-    return _frontend(library).serve(action, definition, arrays, parameters, **options)
+    found = None
+    for value in (*request.arrays, *request.parameters, request.out):
+        library = library_of(value)
+        if library and found and library != found:
+            name = request.definition.name
+            raise TypeError(f"{name}: got arrays of both {found} and {library}; convert one")
+        found = found or library
+    return _frontend(found or "numpy").serve(request)
 
 
 def recorder(values: tuple[object, ...]) -> Callable[..., object] | None:
@@ -59,16 +51,6 @@ def library_of(value: object) -> str | None:
         if library:
             return library
     return None
-
-
-def common_library(name: str, values: tuple[object, ...]) -> str:
-    found = None
-    for value in values:
-        library = library_of(value)
-        if library and found and library != found:
-            raise TypeError(f"{name}: got arrays of both {found} and {library}; convert one")
-        found = found or library
-    return found or "numpy"
 
 
 def _frontend(library: str) -> Frontend[Any]:

@@ -12,8 +12,8 @@ import numpy as np
 
 from nonlin.backends.layout import Ints, broadcast_shape
 from nonlin.dtypes import FLOAT32, DType, parse_dtype
-from nonlin.frontends import Action
 from nonlin.frontends.quantized import make_table
+from nonlin.frontends.request import Action, Request
 from nonlin.frontends.task import Task, task_of
 from nonlin.ir.definition import Definition
 
@@ -44,15 +44,8 @@ class Frontend(ABC, Generic[A]):
 
     library: str
 
-    def serve(
-        self,
-        action: Action,
-        definition: Definition,
-        arrays: tuple[object, ...],
-        parameters: tuple[object, ...],
-        **options: object,
-    ) -> object:
-        return getattr(self, action)(definition, arrays, parameters, **options)
+    def serve(self, request: Request) -> object:
+        return getattr(self, request.action)(request)
 
     def recorder(self, values: Sequence[object]) -> Callable[..., object] | None:
         """If a value is a symbolic tracer's, what records a `(function, args, kwargs)`."""
@@ -100,14 +93,8 @@ class Frontend(ABC, Generic[A]):
     def evaluate_packed(self, task: Task, packed: A, axis: int, others: Sequence[A]) -> A:
         return self.evaluate(task, [*self.split(packed, axis), *others])[0]
 
-    def forward(
-        self,
-        definition: Definition,
-        inputs: Sequence[object],
-        parameters: Sequence[object],
-        **options: Any,
-    ) -> A:
-        task, arrays, out, axis = self.check_forward(definition, inputs, parameters, **options)
+    def forward(self, request: Request) -> A:
+        task, arrays, out, axis = self.check_forward(request)
         if out is not None:
             self.evaluate_into(task, arrays, out)
             return out
@@ -115,27 +102,14 @@ class Frontend(ABC, Generic[A]):
             return self.evaluate_packed(task, arrays[0], axis, arrays[1:])
         return self.evaluate(task, arrays)[0]
 
-    def check_forward(
-        self,
-        definition: Definition,
-        inputs: Sequence[object],
-        parameters: Sequence[object],
-        *,
-        out: A | None = None,
-        inplace: bool = False,
-        dim: int | None = None,
-        dtype: object = None,
-        where: object = True,
-    ) -> ForwardCall[A]:
-        """With `dim`, the one input holds the definition's two, as its halves along that axis."""
-        name = definition.name
-        if where is not True:
+    def check_forward(self, request: Request) -> ForwardCall[A]:
+        name = request.definition.name
+        if request.where is not True:
             raise TypeError(f"{name}: where= is for NumPy arrays; use {self.library}'s own where")
-        out = destination(name, inputs[0], out, inplace)
-        task, arrays = self.prepare(definition, inputs, parameters, dtype)
-        if dim is not None:
-            axis = packed_axis(name, arrays[0], dim)
-            if inplace:
+        out, (task, arrays) = request.destination(), self.prepare(request, request.arrays)
+        if request.dim is not None:
+            axis = packed_axis(name, arrays[0], request.dim)
+            if request.inplace:
                 raise ValueError(f"{name}: a packed input is twice the result's size; drop inplace")
             if out is None:
                 return ForwardCall(task, arrays, None, axis)
@@ -150,78 +124,49 @@ class Frontend(ABC, Generic[A]):
     ) -> ForwardCall[A] | None:
         """`check_forward` for a dispatcher's arguments. None if an array had to be converted."""
         count, end = len(definition.inputs), len(definition.inputs) + len(definition.parameters)
-        dtype = values[end] if len(values) > end else None
-        call = self.check_forward(
-            definition, values[:count], values[count:end], out=out, inplace=inplace, dtype=dtype
-        )
+        inputs, parameters = values[:count], values[count:end]
+        if not all(hasattr(value, "__dlpack__") for value in inputs):
+            return None
+        options: tuple[Any, ...] = out, inplace, None, *values[end:]
+        call = self.check_forward(Request(Action.FORWARD, definition, inputs, parameters, *options))
         given = [value for value in values[:end] if hasattr(value, "__dlpack__")]
         is_same = len(given) == len(call.arrays) and all(map(operator.is_, given, call.arrays))
         return call if is_same else None
 
-    def backward(
-        self,
-        definition: Definition,
-        given: Sequence[object],
-        parameters: Sequence[object],
-        *,
-        dim: int | None = None,
-        dtype: object = None,
-    ) -> A | tuple[A, ...]:
-        """`given` is the grad_output, then the inputs."""
-        name = definition.name
-        task, arrays = self.prepare(definition, given[1:], parameters, dtype, given[0])
-        grad_output, packed = self.as_float(name, given[0], arrays[0]), arrays[0]
-        if dim is not None:
-            dim = packed_axis(name, packed, dim)
-            arrays[:1] = halves(packed, dim)
+    def backward(self, request: Request) -> A | tuple[A, ...]:
+        name, (task, arrays) = request.definition.name, self.prepare(request, request.arrays[1:])
+        grad_output, packed = self.as_float(name, request.arrays[0], arrays[0]), arrays[0]
+        if request.dim is not None:
+            axis = packed_axis(name, packed, request.dim)
+            arrays[:1] = halves(packed, axis)
         shape = shape_of(name, arrays)
-        if (
-            grad_output.shape != shape
-            and broadcast_shape(name, [shape, grad_output.shape]) != shape
-        ):
+        if broadcast_shape(name, [shape, grad_output.shape]) != shape:
             raise ValueError(
                 f"{name}: the grad_output has shape {tuple(grad_output.shape)}, "
                 f"but the result has {shape}"
             )
         task = task.gradient(tuple(range(len(arrays))), [*map(self.dtype_of, arrays)])
-        if dim is not None:
+        if request.dim is not None:
             task = task.derive(task.formula, task.output_dtypes)
-            return self.packed_gradient(task, [*arrays, grad_output], packed, dim)
+            return self.packed_gradient(task, [*arrays, grad_output], packed, axis)
         gradients = self.evaluate(task, [*arrays, grad_output])
         return tuple(gradients) if task.like else gradients[0]
 
-    def quantized(
-        self,
-        definition: Definition,
-        inputs: Sequence[A],
-        parameters: Sequence[object],
-        *,
-        out: A | None = None,
-        inplace: bool = False,
-        **scales: Any,
-    ) -> A:
-        name, (x,) = definition.name, inputs
-        table = make_table(definition, parameters, dtype_name(x), **scales)
-        out = destination(name, x, out, inplace)
-        if out is not None:
+    def quantized(self, request: Request) -> A:
+        name, (x,) = request.definition.name, request.arrays
+        table = make_table(request, dtype_name(x), *request.quantization)
+        if (out := request.destination()) is not None:
             self.require_destination(name, out, [x], tuple(x.shape), dtype_name(x))
         return self.look_up(table.entries, x, out)
 
-    def prepare(
-        self,
-        definition: Definition,
-        inputs: Sequence[object],
-        parameters: Sequence[object],
-        result_dtype: object,
-        *others: object,
-    ) -> tuple[Task, list[A]]:
+    def prepare(self, request: Request, inputs: Sequence[object]) -> tuple[Task, list[A]]:
         """The task, and its arrays: the inputs, then the parameters that were given as arrays."""
-        name = definition.name
-        formula, learned, scalars = definition.bind(parameters)
+        name = request.definition.name
+        formula, learned, scalars = request.definition.bind(request.parameters)
         values, like = (*inputs, *learned), None
         are_numbers = list(map(self.is_number, values))
         if any(are_numbers):
-            model = next((v for v in (*values, *others) if not self.is_number(v)), None)
+            model = next((v for v in (*values, *request.arrays) if not self.is_number(v)), None)
             like = None if model is None else self.as_float(name, model)
         arrays = [
             self.as_float(name, value, like if is_number else None)
@@ -234,7 +179,9 @@ class Frontend(ABC, Generic[A]):
         if len(dtypes) > 1 and dtype.bits == 16:
             dtype = FLOAT32
         task = task_of(formula, scalars, dtype, (dtype,), ())
-        return task if result_dtype is None else task.with_result(parse_dtype(result_dtype)), arrays
+        if request.dtype is not None:
+            task = task.with_result(parse_dtype(request.dtype))
+        return task, arrays
 
     def require_destination(
         self, name: str, out: A, arrays: Sequence[A], shape: Ints, dtype: str
@@ -259,14 +206,6 @@ def dtype_name(array: object) -> str:
 
 def shape_of(name: str, arrays: Sequence[Array]) -> Ints:
     return broadcast_shape(name, [array.shape for array in arrays])
-
-
-def destination(name: str, first_input: Any, out: A | None, inplace: object) -> A | None:
-    if not isinstance(inplace, int | np.bool_):
-        raise TypeError(f"{name}: inplace must be True or False, not {type(inplace).__name__}")
-    if inplace and out is not None:
-        raise ValueError(f"{name}: give out or inplace=True, not both")
-    return first_input if inplace else out
 
 
 def packed_axis(name: str, packed: Array, dim: int) -> int:

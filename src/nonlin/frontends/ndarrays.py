@@ -20,7 +20,7 @@ from nonlin.frontends.reduction import Reduction
 from nonlin.frontends.task import Task
 from nonlin.native.builder import Function
 from nonlin.native.cpython import OBJECT_HEAD, Python, capsule_pointer, forever, type_slot
-from nonlin.native.jit import Code, for_the_process
+from nonlin.native.jit import compile_for_the_process, for_the_process
 from nonlin.utils.caching import cached_on_owner
 
 CPU = Cpu()
@@ -151,11 +151,8 @@ def readers() -> Readers:
             f.leave(f.call(type_slot(made, _TP_ALLOC), forever(made), 0))
     f.leave()
 
-    code = Code(str(module), "read", "empty_like", "read_scalar", "new_scalar")
-    forever(code)
-    return Readers(
-        *(Reader(code.addresses[i], ViewField.OWN, code.addresses[i + 1]) for i in (0, 2))
-    )
+    found = compile_for_the_process(module, "read", "empty_like", "read_scalar", "new_scalar")
+    return Readers(*(Reader(found[i], ViewField.OWN, found[i + 1]) for i in (0, 2)))
 
 
 def _api() -> Sequence[int]:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nonlin.dtypes import FLOAT64
 from nonlin.frontends import ndarrays
+from nonlin.frontends.request import Request
 from nonlin.frontends.task import Task, task_of
-from nonlin.ir.definition import Definition
 from nonlin.utils.caching import cached_on_owner
 
 _OFFSETS = {"uint8": 0, "int8": -128}
@@ -26,19 +25,17 @@ class Table(NamedTuple):
 
 
 def make_table(
-    definition: Definition,
-    parameters: Sequence[object],
+    request: Request,
     dtype: str,
-    *,
-    scale: float,
-    zero_point: int,
-    out_scale: float | None = None,
-    out_zero_point: int | None = None,
+    scale: object,
+    zero_point: object,
+    out_scale: object = None,
+    out_zero_point: object = None,
 ) -> Table:
-    name = definition.name
+    definition, name = request.definition, request.definition.name
     if dtype not in _OFFSETS:
         raise TypeError(f"{name}: a quantized input must be an int8 or uint8 array, not {dtype}")
-    formula, arrays, scalars = definition.bind(parameters)
+    formula, arrays, scalars = definition.bind(request.parameters)
     if arrays or formula.arity != 1:
         raise TypeError(f"{name}: a quantized call takes one array, and numbers as parameters")
     usual = definition.quantized_range
@@ -46,17 +43,16 @@ def make_table(
         out_scale = usual[0] if usual else scale
     if out_zero_point is None:
         out_zero_point = usual[1] + _OFFSETS[dtype] if usual else zero_point
-    scale, out_scale = _scale(name, "scale", scale), _scale(name, "out_scale", out_scale)
-    zero_point = _zero_point(name, "zero_point", zero_point, dtype)
-    out_zero_point = _zero_point(name, "out_zero_point", out_zero_point, dtype)
-
     task = task_of(formula, scalars, FLOAT64, (FLOAT64,), ())
-    return _table(task, dtype, scale, zero_point, out_scale, out_zero_point)
+    scales = _scale(name, "scale", scale), _scale(name, "out_scale", out_scale)
+    given = _zero_point(name, "zero_point", zero_point, dtype)
+    result = _zero_point(name, "out_zero_point", out_zero_point, dtype)
+    return _table(task, dtype, *scales, given, result)
 
 
 @cached_on_owner
 def _table(
-    task: Task, dtype: str, scale: float, zero_point: int, out_scale: float, out_zero_point: int
+    task: Task, dtype: str, scale: float, out_scale: float, zero_point: int, out_zero_point: int
 ) -> Table:
     quantized = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
     with np.errstate(all="ignore"):

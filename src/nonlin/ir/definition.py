@@ -93,7 +93,7 @@ class Definition:
         self.quantized_range: tuple[float, int] | None = None
         # What users call, and so what a tracer records and a pickle names.
         self.activation: Any = None
-        # What takes this definition's own arguments: the same, unless that rearranges them.
+        # What takes this definition's own arguments, if anything does: usually the same.
         self.caller: Any = None
         # The fast path's cache, which only `frontends/fastpath/dispatcher.py` reads and writes.
         self.plans: dict[Hashable, object] = {}

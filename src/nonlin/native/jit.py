@@ -11,6 +11,7 @@ from typing import TypeVar
 import llvmlite.binding as llvm
 
 from nonlin.native.address_space import MIB, require_room
+from nonlin.native.cpython import forever
 from nonlin.native.target import Target, host, with_llvm
 from nonlin.utils.errors import KernelError
 
@@ -88,3 +89,10 @@ def for_the_process(make: Callable[[], T]) -> Callable[[], T]:
     """Decorate a function whose one result holds code that is never to be freed."""
     made: dict[None, T] = {}
     return cache(wraps(make)(lambda: compiled_once(made, None, make)))
+
+
+def compile_for_the_process(module: object, *functions: str) -> list[int]:
+    """The addresses of a module's functions, whose code is never freed."""
+    code = Code(str(module), *functions)
+    forever(code)
+    return code.addresses

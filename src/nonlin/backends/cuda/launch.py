@@ -16,8 +16,8 @@ from nonlin.backends.loops import LoopsField, OperandField, operand_of
 from nonlin.backends.protocol import Launch
 from nonlin.ir.lower import Program
 from nonlin.native.builder import Function, Word
-from nonlin.native.cpython import Python, builtin, forever
-from nonlin.native.jit import Code, for_the_process
+from nonlin.native.cpython import Python, builtin
+from nonlin.native.jit import compile_for_the_process, for_the_process
 
 MAX_BLOCKS = 2**31 - 1
 
@@ -91,9 +91,7 @@ def _native() -> int:
         py.release(status)
         f.leave()
     py.give(id(None))
-    code = Code(str(module), "launch")
-    forever(code)
-    return code.addresses[0]
+    return compile_for_the_process(module, "launch")[0]
 
 
 def _driver(f: Function, words: Word, name: str, *args: Word | int) -> None:

@@ -30,7 +30,7 @@ from nonlin.dtypes import DType
 from nonlin.frontends.fastpath.overlap import define_is_safe
 from nonlin.native.builder import Function, Word
 from nonlin.native.cpython import OBJECT_HEAD, Python, builtin, forever
-from nonlin.native.jit import Code, for_the_process
+from nonlin.native.jit import compile_for_the_process, for_the_process
 from nonlin.utils.caching import remember
 
 A = TypeVar("A")
@@ -127,9 +127,7 @@ def _address() -> int:
     fits = define_fits(module)
     run = _define_run(module, fits, define_arrange(module), define_is_safe(module))
     _define_enter(module, _define_find_plan(module), _define_serve(module, fits, run))
-    code = Code(str(module), "enter")
-    forever(code)
-    return code.addresses[0]
+    return compile_for_the_process(module, "enter")[0]
 
 
 def _decline(py: Python) -> None:

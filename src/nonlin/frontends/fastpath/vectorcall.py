@@ -16,7 +16,7 @@ from nonlin.frontends.fastpath.dispatcher import Dispatcher
 from nonlin.ir.definition import Definition
 from nonlin.native.builder import Function
 from nonlin.native.cpython import Python, forever
-from nonlin.native.jit import Code, for_the_process
+from nonlin.native.jit import compile_for_the_process, for_the_process
 
 # A binding's words: these four, the place of each positional parameter, then each place's default.
 _POSITIONAL, _PASSED, _TAKEN, _PLACES, _HEAD = range(5)
@@ -31,7 +31,7 @@ def enable_fast_path(
     """From now on, a call whose first argument has one of these types tries its dispatcher."""
     for array_type, dispatcher in dispatchers.items():
         _dispatchers.setdefault(array_type, dispatcher)
-    if not definition.caller._vectorcall:
+    if definition.caller and not definition.caller._vectorcall:
         vars(definition.caller).setdefault("_binding", _binding(definition))
         definition.caller._vectorcall = _native()
 
@@ -78,9 +78,7 @@ def _native() -> int:
     result = py.PyObject_Vectorcall(method, args, given, keywords)
     py.release(method)
     f.leave(result)
-    code = Code(str(module), "call")
-    forever(code)
-    return code.addresses[0]
+    return compile_for_the_process(module, "call")[0]
 
 
 def _define_attempt(module: ir.Module) -> Function:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from nonlin.dtypes import FLOAT64, FLOATS, DType
 from nonlin.frontends.base import Frontend, sum_terms
 from nonlin.frontends.jax.lowering import describe_path
 from nonlin.frontends.jax.primitive import evaluate_p, made_alike
+from nonlin.frontends.request import Request
 from nonlin.frontends.task import Task
 
 __all__ = ["FRONTEND", "describe_path"]
@@ -35,8 +35,8 @@ class JaxFrontend(Frontend[Array]):
             raise TypeError(f"{name}: expected {', '.join(FLOATS)} or integers, got {array.dtype}")
         return array.astype(jax.eval_shape(jnp.exp, array).dtype)
 
-    def prepare(self, *call: Any) -> tuple[Task, list[Array]]:
-        task, arrays = super().prepare(*call)
+    def prepare(self, request: Request, inputs: Sequence[object]) -> tuple[Task, list[Array]]:
+        task, arrays = super().prepare(request, inputs)
         if task.output_dtypes == (FLOAT64,) and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
             raise ValueError(f"{task.formula.name}: JAX has no float64 until jax_enable_x64 is set")
         return task, arrays

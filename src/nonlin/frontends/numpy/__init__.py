@@ -9,7 +9,7 @@ import numpy as np
 
 from nonlin.backends import layout
 from nonlin.dtypes import BYTE, FLOATS, DType
-from nonlin.frontends import Action, ndarrays
+from nonlin.frontends import ndarrays
 from nonlin.frontends.base import Frontend, halves
 from nonlin.frontends.fastpath.dispatcher import (
     CONSTANTS,
@@ -21,6 +21,7 @@ from nonlin.frontends.fastpath.dispatcher import (
 from nonlin.frontends.fastpath.vectorcall import enable_fast_path
 from nonlin.frontends.ndarrays import FROM_NUMPY
 from nonlin.frontends.numpy import ufunc
+from nonlin.frontends.request import Request
 from nonlin.frontends.task import Task
 from nonlin.ir.definition import Definition
 from nonlin.utils.caching import cached_property
@@ -63,19 +64,12 @@ class NumpyFrontend(Frontend[np.ndarray]):
             return None
         return ndarrays.kernel_plan(call.task, call.arrays)
 
-    def serve(
-        self,
-        action: Action,
-        definition: Definition,
-        arrays: tuple[object, ...],
-        parameters: tuple[object, ...],
-        **options: Any,
-    ) -> object:
-        enable_fast_path(definition, self._dispatchers)
-        is_plain = _PLAIN.issuperset(map(type, (*arrays, *parameters, options.get("out"))))
-        if is_plain and type(arrays[0]) is np.ndarray and options.get("where", True) is True:
-            return super().serve(action, definition, arrays, parameters, **options)
-        return ufunc.serve(self, action, definition, arrays, parameters, **options)
+    def serve(self, request: Request) -> object:
+        enable_fast_path(request.definition, self._dispatchers)
+        is_plain = _PLAIN.issuperset(map(type, (*request.arrays, *request.parameters, request.out)))
+        if is_plain and type(request.arrays[0]) is np.ndarray and request.where is True:
+            return super().serve(request)
+        return ufunc.serve(self, request)
 
     def as_float(self, name: str, value: object, like: np.ndarray | None = None) -> np.ndarray:
         array = _as_array(name, value)

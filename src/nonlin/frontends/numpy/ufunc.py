@@ -7,17 +7,17 @@ with its parameters. So we speak its protocols, `__array_ufunc__` and `__array_w
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from nonlin.backends.layout import broadcasts_to
-from nonlin.frontends import Action
-from nonlin.frontends.base import Frontend, destination, dtype_name, packed_axis
+from nonlin.frontends.base import Frontend, dtype_name, packed_axis
 from nonlin.frontends.numpy import labels
-from nonlin.ir.definition import Definition, Role
+from nonlin.frontends.request import Action, Request
+from nonlin.ir.definition import Role
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +25,8 @@ class Ufunc:
     """A call with its arrays left open, as pandas, xarray and Dask expect to be handed one."""
 
     frontend: Frontend[np.ndarray]
-    action: Action
-    definition: Definition
-    values: tuple[object, ...]  # the action's arrays, then the parameters
-    slots: tuple[int, ...]  # the places among them that each call fills
-    options: dict[str, object] = field(default_factory=dict)
+    request: Request
+    slots: tuple[int, ...]  # the places among its arrays and parameters that each call fills
     pick: int | None = None  # for backward, the array whose gradient this is, not yet summed
 
     nout = 1
@@ -41,7 +38,7 @@ class Ufunc:
 
     @property
     def __name__(self) -> str:
-        return f"nonlin_{self.definition.name}"  # pandas takes some plain names for its operators
+        return f"nonlin_{self.request.definition.name}"  # pandas reserves some plain names
 
     def __call__(self, *arrays: Any, out: Any = None, where: Any = True) -> Any:
         return self.apply(arrays, out[0] if isinstance(out, tuple) else out, where)
@@ -50,7 +47,9 @@ class Ufunc:
         if _overrides(out) and not isinstance(out, np.ndarray) and not labels.is_table(out):
             options = {"out": (out,)} if where is True else {"out": (out,), "where": where}
             if self._hand_over(arrays, **options) is NotImplemented:
-                raise TypeError(f"{self.definition.name}: a {type(out).__name__} cannot be written")
+                raise TypeError(
+                    f"{self.request.definition.name}: a {type(out).__name__} cannot be written"
+                )
             return out
         result = self._hand_over(arrays)
         if result is NotImplemented:
@@ -72,16 +71,14 @@ class Ufunc:
         return NotImplemented
 
     def _compute(self, arrays: tuple[Any, ...], out: Any) -> Any:
-        values = list(self.values)
+        values, count = [*self.request.arrays, *self.request.parameters], len(self.request.arrays)
         if self.pick is not None:  # the grad_output must not enlarge the result
             first = int(0 in self.slots)
             arrays = (*arrays[:first], *np.broadcast_arrays(*arrays[first:]))
         for slot, array in zip(self.slots, arrays, strict=True):
             values[slot] = array
-        count = len(values) - len(self.definition.parameters)
-        options = self.options if out is None else {**self.options, "out": out}
-        action = getattr(self.frontend, self.action)
-        result = action(self.definition, values[:count], values[count:], **options)
+        request = _with_values(self.request, values)._replace(out=out)
+        result = getattr(self.frontend, request.action)(request)
         if self.pick is not None and isinstance(result, tuple):
             return result[self.pick]
         if out is not None or not all(map(np.isscalar, values[:count])):
@@ -92,7 +89,7 @@ class Ufunc:
 
     def _store(self, result: Any, out: Any, where: Any) -> Any:
         """With no destination, the elements that a ufunc would leave unset get their results."""
-        name, target = self.definition.name, result if out is None else out
+        name, target = self.request.definition.name, result if out is None else out
         result = labels.laid_like(result, target)
         mask = labels.laid_like(where, target if _overrides(target) else result, False)
         mask = mask if out is None and hasattr(mask, "dtype") else np.asarray(mask)
@@ -126,36 +123,27 @@ def _wrapped(result: Any, arrays: tuple[Any, ...], out: Any) -> Any:
     return result
 
 
-def serve(
-    frontend: Frontend[np.ndarray],
-    action: Action,
-    definition: Definition,
-    given: tuple[Any, ...],
-    parameters: tuple[object, ...],
-    *,
-    where: Any = True,
-    **options: Any,
-) -> Any:
-    values, out = (*given, *parameters), options.pop("out", None)
+def serve(frontend: Frontend[np.ndarray], request: Request) -> Any:
+    action, definition, given, parameters, out, *_ = request
     if isinstance(out, tuple) and len(out) == 1:
-        (out,) = out
+        request = request._replace(out=out[0])
+    if request.dim is not None and request.inplace:
+        return frontend.forward(request._replace(where=True))  # to be refused
+    values = (*given, *parameters)
     is_special = any(_overrides(value) or _is_subclass(value) for value in values)
-    if is_special and options.get("dim") is not None and not options.get("inplace"):
-        return _packed(frontend, action, definition, given, parameters, out, where, **options)
-    if options.get("dim") is None:
-        out = destination(definition.name, given[0], out, options.pop("inplace", False))
-    elif options.get("inplace"):
-        return frontend.forward(definition, given, parameters, out=out, **options)  # to be refused
+    if is_special and request.dim is not None:
+        return _packed(frontend, request, request.dim)
 
+    out, where = request.destination(), request.where
     roles = [*[Role.INPUT] * len(given), *(parameter.role for parameter in definition.parameters)]
     slots = tuple(
         slot
         for slot, (value, role) in enumerate(zip(values, roles, strict=True))
         if role is not Role.CHOICE and not np.isscalar(value) and value is not None
     )
-    fixed = tuple(None if slot in slots else value for slot, value in enumerate(values))
+    fixed = _with_values(request, [None if at in slots else v for at, v in enumerate(values)])
     arrays = tuple(values[slot] for slot in slots)
-    call = Ufunc(frontend, action, definition, fixed, slots, options)
+    call = Ufunc(frontend, fixed._replace(out=None, inplace=False, where=True), slots)
     if not is_special:
         return call.apply(arrays, out, where)
     arrays = tuple(
@@ -172,29 +160,20 @@ def serve(
     return gradients if len(gradients) > 1 else gradients[0]
 
 
-def _packed(
-    frontend: Frontend[np.ndarray],
-    action: Action,
-    definition: Definition,
-    given: tuple[Any, ...],
-    parameters: tuple[object, ...],
-    out: Any,
-    where: Any,
-    dim: int,
-    dtype: object = None,
-    inplace: bool = False,
-) -> Any:
+def _packed(frontend: Frontend[np.ndarray], request: Request, dim: int) -> Any:
     """The halves pair up by position, and the result has the labels of the first."""
-    *grad_output, packed = given
+    *grad_output, packed = request.arrays
     if not hasattr(packed, "ndim") or np.isnan(packed.shape).any():  # it cannot be cut as it is
         packed = np.asarray(packed)
-    axis = packed_axis(definition.name, packed, dim)
+    axis = packed_axis(request.definition.name, packed, dim)
     first, second = labels.split(packed, axis)
-    arrays = *grad_output, first, second
-    result = serve(
-        frontend, action, definition, arrays, parameters, out=out, dtype=dtype, where=where
-    )
-    return result if action is Action.FORWARD else labels.join(result, first, packed, axis)
+    result = serve(frontend, request._replace(arrays=(*grad_output, first, second), dim=None))
+    return result if request.action is Action.FORWARD else labels.join(result, first, packed, axis)
+
+
+def _with_values(request: Request, values: list[object]) -> Request:
+    count = len(request.arrays)
+    return request._replace(arrays=tuple(values[:count]), parameters=tuple(values[count:]))
 
 
 def _overrides(value: object) -> bool:

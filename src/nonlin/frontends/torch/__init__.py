@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from nonlin.frontends import Action
 from nonlin.frontends.fastpath.dispatcher import CONSTANTS, Depth, Dispatcher, Plan, make_dispatcher
 from nonlin.frontends.fastpath.vectorcall import enable_fast_path
+from nonlin.frontends.request import Request
 from nonlin.frontends.torch import autograd, kernels, memory, routing
 from nonlin.frontends.torch.rules import TorchRules
 from nonlin.ir.definition import Definition
@@ -44,14 +44,14 @@ class TorchFrontend(TorchRules):
         plan, device = autograd.choose_plan(call.task, call.arrays), call.arrays[0].device.type
         return partial(_unless_autocast, device, plan) if device in definition.autocast else plan
 
-    def serve(self, action: Action, definition: Definition, *call: Any, **options: Any) -> object:
+    def serve(self, request: Request) -> object:
         if is_dynamo_compiling():
             # Imported only now, because loading Dynamo takes seconds.
             from nonlin.frontends.torch import dynamo
 
-            return dynamo.serve(action, definition, *call, **options)
-        enable_fast_path(definition, self._dispatchers)
-        return super().serve(action, definition, *call, **options)
+            return dynamo.serve(request)
+        enable_fast_path(request.definition, self._dispatchers)
+        return super().serve(request)
 
     def recorder(self, values: Sequence[object]) -> Callable[..., object] | None:
         if not is_dynamo_compiling() and "torch.fx" in sys.modules:

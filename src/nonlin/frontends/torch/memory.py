@@ -21,7 +21,7 @@ from nonlin.frontends.task import Task
 from nonlin.frontends.torch import torch_private as private
 from nonlin.native.builder import Function, Word
 from nonlin.native.cpython import Python, builtin, define_question, forever
-from nonlin.native.jit import Code, for_the_process
+from nonlin.native.jit import compile_for_the_process, for_the_process
 
 TO_TORCH: dict[DType, torch.dtype] = {MASK: torch.uint8}
 TO_TORCH |= {dtype: getattr(torch, name) for name, dtype in FLOATS.items()}
@@ -58,10 +58,12 @@ def native() -> NativeTorch:
 
     define_question(module, "plain", is_plain)
     define_question(module, "unobserved", lambda f, args: f.call(is_unobserved))
-    code = Code(str(module), "read", "empty_like", "is_unobserved", "plain", "unobserved")
-    forever((code, has_met_quantized))
-    reader = Reader(code.addresses[0], dlpack.VIEW_WORDS, *code.addresses[1:3])
-    return NativeTorch(reader, *(builtin(address, None) for address in code.addresses[3:]))
+    found = compile_for_the_process(
+        module, "read", "empty_like", "is_unobserved", "plain", "unobserved"
+    )
+    forever(has_met_quantized)
+    reader = Reader(found[0], dlpack.VIEW_WORDS, *found[1:3])
+    return NativeTorch(reader, *(builtin(address, None) for address in found[3:]))
 
 
 def _define_read(module: ir.Module) -> Function:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from nonlin.dtypes import BYTE
 from nonlin.frontends.base import dtype_name
 from nonlin.frontends.fastpath.dispatcher import KernelPlan
 from nonlin.frontends.quantized import make_table
+from nonlin.frontends.request import Request
 from nonlin.frontends.torch import devices, kernels, memory, torch_private
 from nonlin.frontends.torch.routing import Route, choose_route
-from nonlin.ir.definition import Definition
 
 _STORED_AS = {"quint8": torch.uint8, "qint8": torch.int8}
 
@@ -36,11 +35,11 @@ def look_up(table: np.ndarray, integers: Tensor, out: Tensor | None) -> Tensor:
     return out
 
 
-def on_quantized_tensor(
-    definition: Definition, x: Tensor, parameters: Sequence[object], out: Tensor | None
-) -> Tensor:
+def on_quantized_tensor(request: Request, x: Tensor) -> Tensor:
     memory.has_met_quantized.value = 1
-    name = definition.name
+    name, out = request.definition.name, request.destination()
+    if request.dtype is not None:
+        raise TypeError(f"{name}: a quantized tensor's result takes no dtype")
     if dtype_name(x) not in _STORED_AS or x.qscheme() != torch.per_tensor_affine or not x.is_cpu:
         raise TypeError(
             f"{name}: a quantized tensor must be quint8 or qint8, on the CPU, with one scale for "
@@ -49,9 +48,7 @@ def on_quantized_tensor(
     if out is not None and (getattr(out, "dtype", None) != x.dtype or out.shape != x.shape):
         raise ValueError(f"{name}: the destination must have the quantized input's dtype and shape")
     integers = _integers(x)
-    table = make_table(
-        definition, parameters, dtype_name(integers), scale=x.q_scale(), zero_point=x.q_zero_point()
-    )
+    table = make_table(request, dtype_name(integers), x.q_scale(), x.q_zero_point())
     kind: dict[str, Any] = {"scale": table.scale, "zero_point": table.zero_point, "dtype": x.dtype}
     if torch_private.empty_quantized:
         result: Tensor = torch_private.empty_quantized([x.numel()], **kind, device="cpu")
@@ -59,7 +56,7 @@ def on_quantized_tensor(
         result = torch.quantize_per_tensor(torch.zeros(x.numel(), device="cpu").float(), **kind)
     result = result.as_strided(x.shape, layout.dense_strides(x.shape, x.stride()))
     look_up(table.entries, integers, _integers(result))
-    return result if out is None else out.copy_(result)
+    return result if out is None else Tensor.copy_(out, result)
 
 
 def _integers(x: Tensor) -> Tensor:

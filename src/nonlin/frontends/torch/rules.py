@@ -13,7 +13,8 @@ from torch import Tensor
 
 from nonlin.backends import layout
 from nonlin.dtypes import DType
-from nonlin.frontends.base import ForwardCall, Frontend, destination
+from nonlin.frontends.base import ForwardCall, Frontend
+from nonlin.frontends.request import Request
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import autograd, memory
 from nonlin.frontends.torch.memory import FROM_TORCH, TO_TORCH
@@ -27,41 +28,32 @@ class TorchRules(Frontend[Tensor]):
 
     library = "PyTorch"
 
-    def forward(
-        self,
-        definition: Definition,
-        inputs: Sequence[object],
-        parameters: Sequence[object],
-        **options: Any,
-    ) -> Tensor:
-        x = inputs[0]
-        if isinstance(x, Tensor) and x.is_quantized and len(definition.inputs) == 1:
-            if options.get("dtype") is not None:
-                raise TypeError(f"{definition.name}: a quantized tensor's result takes no dtype")
-            out = destination(definition.name, x, options.get("out"), options.get("inplace", False))
-            return on_quantized_tensor(definition, x, parameters, out)
-        if isinstance(x, Tensor) and options.get("out") is None and not options.get("inplace"):
-            inputs = [_autocast(definition, x), *inputs[1:]]
-        return super().forward(definition, inputs, parameters, **options)
+    def forward(self, request: Request) -> Tensor:
+        x, *others = request.arrays
+        if isinstance(x, Tensor) and x.is_quantized and len(request.definition.inputs) == 1:
+            return on_quantized_tensor(request, x)
+        if isinstance(x, Tensor) and request.definition.autocast and request.destination() is None:
+            request = request._replace(arrays=(_autocast(request.definition, x), *others))
+        return super().forward(request)
 
-    def check_forward(self, *call: Any, **options: Any) -> ForwardCall[Tensor]:
-        checked = task, tensors, out, _ = super().check_forward(*call, **options)
-        if out is not None and needs_gradient([*tensors, out]):
-            if not options.get("inplace"):
+    def check_forward(self, request: Request) -> ForwardCall[Tensor]:
+        call, name = super().check_forward(request), request.definition.name
+        if call.out is not None and needs_gradient([*call.arrays, call.out]):
+            if not request.inplace:
                 raise RuntimeError(
-                    f"{task.formula.name}: out= does not support automatic differentiation, but "
-                    "an argument requires grad; drop out=, or use torch.no_grad()"
+                    f"{name}: out= does not support automatic differentiation, but an argument "
+                    "requires grad; drop out=, or use torch.no_grad()"
                 )
-            if out.is_leaf and out.requires_grad:
-                raise RuntimeError(
-                    f"{task.formula.name}: a leaf Variable that requires grad is being used in an "
-                    "in-place operation"
+            if call.out.is_leaf and call.out.requires_grad:
+                problem = (
+                    "a leaf Variable that requires grad is being used in an in-place operation"
                 )
-        return checked
+                raise RuntimeError(f"{name}: {problem}")
+        return call
 
-    def prepare(self, definition: Definition, *args: Any) -> tuple[Task, list[Tensor]]:
-        task, tensors = super().prepare(definition, *args)
-        return task, _on_one_device(definition.name, tensors)
+    def prepare(self, request: Request, inputs: Sequence[object]) -> tuple[Task, list[Tensor]]:
+        task, tensors = super().prepare(request, inputs)
+        return task, _on_one_device(request.definition.name, tensors)
 
     def as_float(self, name: str, value: object, like: Tensor | None = None) -> Tensor:
         if not isinstance(value, Tensor):

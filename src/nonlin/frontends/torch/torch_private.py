@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
+from operator import attrgetter, methodcaller
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
@@ -92,6 +93,8 @@ LIBRARY_SWITCHES = [
     (_find(f"_C._get_{name}_enabled", _STOCK), _find(f"_C._set_{name}_enabled", _STOCK))
     for name in ("mkldnn", "cudnn")
 ]
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+number_of: Callable[[object], int] = methodcaller("_sequence_nr")  # of an autograd node
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 # The names that `patch` cannot do without, and that this PyTorch lacks.
 MISSING_FOR_PATCH = [name for name, cost in PRIVATE_API.missing.items() if _STOCK in cost]
@@ -115,14 +118,6 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., tuple[T
 def base_of(tensor: torch.Tensor) -> Any:
     """What it is a view of, or else itself. None if we cannot tell."""
     return _base and (tensor if tensor._base is None else tensor._base)
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
-def number_of(node: Any) -> int:
-    return int(node._sequence_nr())
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:
