@@ -34,7 +34,7 @@ class Activation:
     ) -> Activation:
         own = list(definition.signature.parameters.values())
         own = cls._declare([own[0].replace(name=first or own[0].name), *own[1:]])
-        names = [parameter.name for parameter in own]
+        names = [param.name for param in own]
         has_call = "__call__" in vars(cls)  # it arranges the arrays, and calls `_elementwise`
         self = object.__new__(
             cls if has_call else specialise(cls, definition, own, positional_inplace)
@@ -170,7 +170,7 @@ class Activation:
         """A call that the fast path has not taken."""
         definition, values = self._definition, (*inputs, *parameters)
         if record := frontends.recorder(values):
-            names = [argument.name for argument in (*definition.inputs, *definition.parameters)]
+            names = [arg.name for arg in (*definition.inputs, *definition.parameters)]
             named = dict(zip(names[1:], values[1:], strict=False), **given_options(options))
             return record(definition.activation, values[:1], named)
         inputs, options["dim"] = self._pack(inputs, options.get("dim"))

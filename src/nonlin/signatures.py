@@ -36,7 +36,7 @@ def specialise(
     """
     names, inputs = [arg.name for arg in own], [arg.name for arg in definition.inputs[1:]]
     inputs = [names[0], *(name for name in inputs if name in names)]
-    parameters = [parameter.name for parameter in definition.parameters]
+    parameters = [param.name for param in definition.parameters]
     added = [name for name in names if name not in (*inputs, *parameters)]
     options = {
         name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
@@ -46,12 +46,12 @@ def specialise(
     call = [*own, *options.values()]
     if positional_inplace:
         call.remove(options["inplace"])
-        positional = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in own)
+        positional = sum(param.kind is not param.KEYWORD_ONLY for param in own)
         call.insert(positional, options["inplace"].replace(kind=own[0].kind))
 
     dtype = [options["dtype"]] if "dtype" in options else []
     me = "self"
-    while any(parameter.name.startswith(me) for parameter in own):
+    while any(param.name.startswith(me) for param in own):
         me += "_"
     source = _METHODS.format(
         me=me,
@@ -64,7 +64,7 @@ def specialise(
     )
     scope: dict[str, Any] = {}
     exec(source, globals(), scope)
-    methods = scope["make"]({parameter.name: parameter.default for parameter in call})
+    methods = scope["make"]({param.name: param.default for param in call})
     for method in methods.values():
         method.__qualname__ = definition.name  # Python's own errors then name the activation
     methods["__call__"].__doc__ = definition.function.__doc__

@@ -72,7 +72,7 @@ def builtin(
 
     def declare(function: Callable[..., object]) -> Activation:
         definition = Definition(function)
-        claim = record.claim(any(not parameter.choices for parameter in definition.parameters))
+        claim = record.claim(any(not param.choices for param in definition.parameters))
         function.__doc__ = f"{inspect.getdoc(function)}\n\n{claim}"
         definition.is_builtin = True
         definition.complaint = complaint

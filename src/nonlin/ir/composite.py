@@ -89,7 +89,7 @@ def inline(outputs: Sequence[Node], keep: Callable[[Composite], bool]) -> list[N
 
 
 def called_by(outputs: Sequence[Node]) -> list[Composite]:
-    return list(dict.fromkeys(current.attr for current in ordered(outputs) if current.op == "call"))
+    return list(dict.fromkeys(node.attr for node in ordered(outputs) if node.op == "call"))
 
 
 def trace_derivatives(outputs: Sequence[Node]) -> None:

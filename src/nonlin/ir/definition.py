@@ -75,9 +75,9 @@ class Definition:
         self.function = function
         self.name = function.__name__
         self.signature = inspect.signature(function)
-        arguments = [self._read(parameter) for parameter in self.signature.parameters.values()]
-        self.inputs = [argument for argument in arguments if argument.role is Role.INPUT]
-        self.parameters = [argument for argument in arguments if argument.role is not Role.INPUT]
+        arguments = [self._read(param) for param in self.signature.parameters.values()]
+        self.inputs = [arg for arg in arguments if arg.role is Role.INPUT]
+        self.parameters = [arg for arg in arguments if arg.role is not Role.INPUT]
         if not self.inputs or arguments[0].role is not Role.INPUT:
             raise TypeError(f"{self.name}: the first argument must be an array input (no default)")
         if len(arguments) > MAX_ARGUMENTS:
@@ -126,13 +126,13 @@ class Definition:
 
     def defaults(self, /, *leading: object, **given: object) -> tuple[object, ...]:
         """A value for every parameter, in order."""
-        names = [argument.name for argument in self.parameters]
+        names = [arg.name for arg in self.parameters]
         if len(leading) > len(names) or any(name in given for name in names[: len(leading)]):
             raise TypeError(f"{self.name} takes one value for each of its parameters: {names}")
         given.update(zip(names, leading, strict=False))
         for name in [name for name in given if name not in names]:
             raise TypeError(f"{self.name} has no parameter {name!r}; it has {names or 'none'}")
-        values = tuple(given.get(argument.name, argument.default) for argument in self.parameters)
+        values = tuple(given.get(arg.name, arg.default) for arg in self.parameters)
         for name, value in zip(names, values, strict=True):
             if value is inspect.Parameter.empty:
                 raise TypeError(f"{self.name} needs a value for {name!r}")
@@ -148,21 +148,15 @@ class Definition:
     def choices_in(self, values: Sequence[object]) -> tuple[int, ...]:
         """For each `Literal` parameter, the place of its value among the declared members."""
         pairs = zip(self.parameters, values, strict=True)
-        return tuple(
-            [self._choice(argument, value) for argument, value in pairs if argument.choices]
-        )
+        return tuple([self._choice(arg, value) for arg, value in pairs if arg.choices])
 
     def scalar_formula(self, choices: tuple[int, ...]) -> Formula:
         """The formula that takes every numeric parameter as a scalar."""
-        return self._formula(
-            choices, tuple(argument.name for argument in self.parameters if not argument.choices)
-        )
+        return self._formula(choices, tuple(arg.name for arg in self.parameters if not arg.choices))
 
     def generic_formula(self, **choices: object) -> Formula:
         """`scalar_formula` for choices given by name, and named after them."""
-        numeric = [
-            argument.name for argument in self.parameters if argument.role is not Role.CHOICE
-        ]
+        numeric = [arg.name for arg in self.parameters if arg.role is not Role.CHOICE]
         for name in choices.keys() & numeric:
             raise TypeError(f"{self.name}: {name} is an argument of the kernel, not of its source")
         formula = self.bind(self.defaults(**dict.fromkeys(numeric, 1.0), **choices)).formula
@@ -231,9 +225,7 @@ class Definition:
 
     @cached_on_owner
     def _formula(self, choices: tuple[int, ...], scalars: tuple[str, ...]) -> Formula:
-        numeric = [
-            argument.name for argument in self.parameters if argument.role is not Role.CHOICE
-        ]
+        numeric = [arg.name for arg in self.parameters if arg.role is not Role.CHOICE]
         arrays = [name for name in numeric if name not in scalars]
         count = len(self.inputs)
         nodes = dict(zip(arrays, inputs(len(arrays), count), strict=True))
@@ -248,9 +240,7 @@ class Definition:
     def _call(
         self, choices: tuple[int, ...], operands: Sequence[Operand], numeric: dict[str, Any]
     ) -> Value:
-        thresholds = [
-            argument.name for argument in self.parameters if argument.role is Role.THRESHOLD
-        ]
+        thresholds = [arg.name for arg in self.parameters if arg.role is Role.THRESHOLD]
         rounded = (
             apply("threshold", v) if name in thresholds else v for name, v in numeric.items()
         )
@@ -259,12 +249,9 @@ class Definition:
     @cached_on_owner
     def _composite(self, choices: tuple[int, ...]) -> Composite:
         arguments = [*self.inputs, *self.parameters]
-        names = [argument.name for argument in arguments if argument.role is not Role.CHOICE]
-        literals = [argument for argument in arguments if argument.role is Role.CHOICE]
-        chosen = {
-            argument.name: argument.choices[at]
-            for argument, at in zip(literals, choices, strict=True)
-        }
+        names = [arg.name for arg in arguments if arg.role is not Role.CHOICE]
+        literals = [arg for arg in arguments if arg.role is Role.CHOICE]
+        chosen = {arg.name: arg.choices[at] for arg, at in zip(literals, choices, strict=True)}
         rule = self.rule
 
         def by_name(values: Sequence[Value]) -> dict[str, object]:

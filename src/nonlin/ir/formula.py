@@ -74,7 +74,7 @@ class Formula:
 
         gradients = inline(self.vjp(wanted).outputs, has_lowering)
         reached = ordered(gradients, is_condition)
-        conditions = [current for current in reached if is_condition(current)] or [TRUE]
+        conditions = [node for node in reached if is_condition(node)] or [TRUE]
         if len(conditions) > 1 or not set(reached).isdisjoint(inputs(self.arity)):
             return None
         renamed = {node("input", attr=self.arity): node("input", attr=1)}
@@ -116,24 +116,24 @@ class Formula:
 
     @cached_property
     def is_transcendental(self) -> bool:
-        return any(current.op == "call" for current in ordered(self._decomposed[0]))
+        return any(node.op == "call" for node in ordered(self._decomposed[0]))
 
     @cached_property
     def needs_fma(self) -> bool:
         """Whether the fallback, which rounds a product before adding, would change a result."""
         nodes = ordered(self._decomposed[0])
-        return any(current.op == "fma" and current.args[2] is not ZERO for current in nodes)
+        return any(node.op == "fma" and node.args[2] is not ZERO for node in nodes)
 
     @cached_property
     def overrides_derivative(self) -> bool:
         """Whether differentiating its fallback would miss a derivative that a user gave."""
         kept = inline(self.outputs, lambda callee: callee.overrides or has_lowering(callee))
-        return any(current.op == "call" and current.attr.overrides for current in ordered(kept))
+        return any(node.op == "call" and node.attr.overrides for node in ordered(kept))
 
     @cached_property
     def _decomposed(self) -> tuple[list[Node], HostPart, list[Node]]:
         outputs = inline(self.outputs, is_elementary)
-        leaves = [current for current in ordered(outputs) if current.op in ("input", "flag")]
+        leaves = [node for node in ordered(outputs) if node.op in ("input", "flag")]
         return outputs, HostPart(self.name, outputs), leaves
 
     def _like(self, suffix: str, arity: int, outputs: Sequence[Node]) -> Formula:

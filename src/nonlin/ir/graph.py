@@ -174,10 +174,8 @@ def fold(
 ) -> list[T]:
     """Compute `step(node, results of its arguments)` upward from the leaves and the `known`."""
     results = dict(known or {})
-    pending = [
-        current for current in ordered(outputs, results.__contains__) if current not in results
-    ]
-    uses = Counter([*outputs, *(arg for current in pending for arg in current.args)])
+    pending = [node for node in ordered(outputs, results.__contains__) if node not in results]
+    uses = Counter([*outputs, *(arg for node in pending for arg in node.args)])
     for current in pending:
         results[current] = step(current, [results[arg] for arg in current.args])
         for arg in current.args:

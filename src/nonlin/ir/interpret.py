@@ -93,7 +93,7 @@ def from_fewer_functions(library: Library) -> Library:
 
 
 def reads_parameter(expression: Node) -> bool:
-    return any(current.op == "parameter" for current in ordered([expression]))
+    return any(node.op == "parameter" for node in ordered([expression]))
 
 
 class HostPart:
@@ -101,19 +101,15 @@ class HostPart:
 
     def __init__(self, name: str, outputs: Sequence[Node]) -> None:
         self.nodes = [
-            current
-            for current in ordered(outputs, lambda value: not value.varying)
-            if not current.varying
+            node for node in ordered(outputs, lambda value: not value.varying) if not node.varying
         ]
         self._name = name
         self._plain = inline(self.nodes, is_elementary)
-        self._parameters = [
-            current for current in ordered(self._plain) if current.op == "parameter"
-        ]
+        self._parameters = [node for node in ordered(self._plain) if node.op == "parameter"]
 
     def evaluate(self, scalars: Sequence[float], dtype: DType) -> list[float]:
         """Their values, found in float64 and rounded to the compute type; 0 or 1 if boolean."""
-        known = {current: np.float64(scalars[current.attr]) for current in self._parameters}
+        known = {node: np.float64(scalars[node.attr]) for node in self._parameters}
         with np.errstate(all="ignore"):
             values = interpret(self._plain, {**_HOST, "round": self._round}, known, dtype)
         rounded = [dtype.compute.round(float(value)) for value in values]
@@ -128,8 +124,8 @@ class HostPart:
     def as_constants(self, library: Library, values: Sequence[Any]) -> dict[Node, Any]:
         """What `evaluate` gave, as a library's own constants."""
         return {
-            current: library["truth" if current.kind is Kind.BOOL else "real"](values[index])
-            for index, current in enumerate(self.nodes)
+            node: library["truth" if node.kind is Kind.BOOL else "real"](values[index])
+            for index, node in enumerate(self.nodes)
         }
 
     def _round(self, threshold: float, dtype: DType) -> np.float64:

@@ -52,9 +52,7 @@ class Program:
         variable = list(filter(reads_parameter, host))
         self._arguments = HostPart(name, variable)
         self.uniform_nodes = self._arguments.nodes
-        known = self._constants(
-            HostPart(name, [current for current in host if current not in variable])
-        )
+        known = self._constants(HostPart(name, [node for node in host if node not in variable]))
         for index, current in enumerate(self.uniform_nodes):
             argument = node("uniform", attr=index)
             known[current] = _is_set(argument) if current.kind is Kind.BOOL else argument

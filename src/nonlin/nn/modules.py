@@ -56,27 +56,23 @@ def module_class(
     count = 1 if base is not nn.Module else len(runs._definition.inputs)
     inputs, held = declared[:count], declared[count:]
     is_packable = inputs[-1].default is None
-    passed = {parameter.name: f"self.{parameter.name}" for parameter in held}
+    passed = {param.name: f"self.{param.name}" for param in held}
     if is_packable:
         dim = held.pop().replace(default=-1, kind=inputs[0].kind)
         held, passed["dim"] = [dim, *held], f"self.dim if {inputs[-1].name} is None else None"
     inherited = [] if base is nn.Module else list(inspect.signature(base).parameters.values())
-    inherited = [
-        parameter for parameter in inherited if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-    ]
-    if any(parameter.name == "inplace" for parameter in inherited):
+    inherited = [param for param in inherited if param.kind is param.POSITIONAL_OR_KEYWORD]
+    if any(param.name == "inplace" for param in inherited):
         passed["inplace"] = "self.inplace"
     # The parameters that we add. A namesake's instance that patch has moved here lacks them.
     own = (
-        held
-        if base is nn.Module
-        else [parameter for parameter in held if parameter.kind is parameter.KEYWORD_ONLY]
+        held if base is nn.Module else [param for param in held if param.kind is param.KEYWORD_ONLY]
     )
-    defaults = {} if base is nn.Module else {parameter.name: parameter.default for parameter in own}
+    defaults = {} if base is nn.Module else {param.name: param.default for param in own}
 
     members: dict[str, object] = {"__module__": "nonlin.nn", **defaults}
     doc = f"`nonlin.{activation.__name__}` as a module."
-    if not defaults and any(isinstance(parameter.default, float) for parameter in own):
+    if not defaults and any(isinstance(param.default, float) for param in own):
         doc += " A parameter given as a `torch.nn.Parameter` is learned."
     members["__doc__"] = doc
     members["forward"] = _forward(name, base, runs, inputs, passed, defaults)
@@ -94,10 +90,9 @@ def _forward(
     defaults: dict[str, object],
 ) -> object:
     """Written out as text, which is quicker, and gives Dynamo a code object for each class."""
-    names = [parameter.name for parameter in inputs] if len(inputs) > 1 else ["input"]
+    names = [param.name for param in inputs] if len(inputs) > 1 else ["input"]
     declared = [
-        f"{n}=None" if parameter.default is None else n
-        for n, parameter in zip(names, inputs, strict=True)
+        f"{n}=None" if param.default is None else n for n, param in zip(names, inputs, strict=True)
     ]
     lines = [f"def forward(self, {', '.join(declared)}):"]
     if base is not nn.Module and base not in _WRITTEN_OUT:
@@ -125,12 +120,12 @@ def _construction(
 ) -> dict[str, object]:
     me = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     signature = inspect.Signature([me, *inherited, *own])
-    names = [parameter.name for parameter in own]
+    names = [param.name for param in own]
 
     def __init__(self: nn.Module, /, *args: object, **kwargs: object) -> None:
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
-        base.__init__(self, *(bound.arguments[parameter.name] for parameter in inherited))
+        base.__init__(self, *(bound.arguments[param.name] for param in inherited))
         for name in names:
             (setattr if defaults else _hold)(self, name, bound.arguments[name])
 

@@ -43,7 +43,7 @@ class Variant:
     def values(self) -> dict[str, Any]:
         """Every parameter, the defaults too."""
         definition = self.activation._definition
-        names = [parameter.name for parameter in definition.parameters]
+        names = [param.name for param in definition.parameters]
         return dict(zip(names, definition.defaults(**self.parameters), strict=True))
 
     @property
@@ -100,18 +100,12 @@ class Variant:
 def _variants_of(activation: Activation) -> list[Variant]:
     parameters = activation._definition.parameters
     examples = RECORDS[activation.__name__].examples
-    literal = [parameter for parameter in parameters if parameter.choices]
-    required = {
-        parameter.name: examples[parameter.name]
-        for parameter in parameters
-        if parameter.is_required
-    }
+    literal = [param for param in parameters if param.choices]
+    required = {param.name: examples[param.name] for param in parameters if param.is_required}
     found = []
-    for values in itertools.product(*(parameter.choices for parameter in literal)):
+    for values in itertools.product(*(param.choices for param in literal)):
         pairs = zip(literal, values, strict=True)
-        choices = {
-            parameter.name: value for parameter, value in pairs if value != parameter.default
-        }
+        choices = {param.name: value for param, value in pairs if value != param.default}
         name = "_".join([activation.__name__, *map(str, choices.values())])
         found.append(Variant(name, activation, choices, {**required, **choices}))
     return found

@@ -61,13 +61,11 @@ def variant_of(activation: object) -> Variant:
     definition = activation._definition
     if definition.is_builtin:
         return find_variant(definition.name)
-    required = [parameter for parameter in definition.parameters if parameter.is_required]
-    choices = {parameter.name: parameter.choices[0] for parameter in required if parameter.choices}
+    required = [param for param in definition.parameters if param.is_required]
+    choices = {param.name: param.choices[0] for param in required if param.choices}
     name = "_".join([definition.name, *map(str, choices.values())])
     variant = Variant(name, activation, choices, choices)
-    variant = variant.with_values(
-        {parameter.name: _EXAMPLE for parameter in required if not parameter.choices}
-    )
+    variant = variant.with_values({param.name: _EXAMPLE for param in required if not param.choices})
     variant.bound()  # traces it, so that a mistake shows before any work
     return variant
 
@@ -78,7 +76,7 @@ def in_torch(variant: Variant) -> Callable[..., Any]:
         return variant.in_torch()
     torch = require("torch", extra="torch")
     definition, values = variant.activation._definition, variant.values
-    function, names = definition.function, [parameter.name for parameter in definition.inputs]
+    function, names = definition.function, [param.name for param in definition.inputs]
     formula, scalars = variant.bound()
 
     def as_written(*tensors: Tensor) -> object:

@@ -35,7 +35,7 @@ def trace_user_code(
         if not draws.is_suspect(name):
             break
     graphs = [result for result in results if result is not None]
-    if any(current.op == "input" and current not in symbols for current in ordered(graphs)):
+    if any(node.op == "input" and node not in symbols for node in ordered(graphs)):
         raise TypeError(f"{name} reads a traced value of another function; pass it as an argument")
     with size_limit():
         moved = iter(substitute(graphs, dict(zip(symbols, inputs(arity), strict=True))))

@@ -21,11 +21,11 @@ def only_selects(program: Program) -> bool:
     dtype, *others = {*program.input_dtypes, *program.output_dtypes} - {MASK}
     if others or dtype.bits != 16 or program.sums is not None or program.compute is not FLOAT32:
         return False
-    varying = [current for current in program.nodes if current.varying]
-    given = [*program.results, *(arg for current in varying for arg in current.args)]
-    fixed = [current for current in given if current.kind is Kind.REAL and not current.varying]
-    is_picking = all(current.op in _OPERATIONS for current in varying)
-    return is_picking and all(program.is_exact(current, dtype) for current in fixed)
+    varying = [node for node in program.nodes if node.varying]
+    given = [*program.results, *(arg for node in varying for arg in node.args)]
+    fixed = [node for node in given if node.kind is Kind.REAL and not node.varying]
+    is_picking = all(node.op in _OPERATIONS for node in varying)
+    return is_picking and all(program.is_exact(node, dtype) for node in fixed)
 
 
 def emit_step(
@@ -34,8 +34,8 @@ def emit_step(
     """`fixed` has the values that are the same for every element, in the compute type."""
     (dtype,) = {*program.input_dtypes, *program.output_dtypes} - {MASK}
     values = {
-        current: writer.narrow(value, dtype, is_exact=True) if current.kind is Kind.REAL else value
-        for current, value in fixed.items()
+        node: writer.narrow(value, dtype, is_exact=True) if node.kind is Kind.REAL else value
+        for node, value in fixed.items()
     }
     for current in program.nodes:
         if current.op == "input":

@@ -34,13 +34,13 @@ def tabulate(program: Program, target: Target) -> Tabulated | None:
         sources[current] = frozenset(own).union(*(sources[arg] for arg in current.args))
     is_whole = len(program.results) == 1 and program.output_dtypes[0].bits == 16
     is_whole = is_whole and not program.sums and len(sources[program.results[0]]) == 1
-    mixed = [arg for current in program.nodes if len(sources[current]) > 1 for arg in current.args]
+    mixed = [arg for node in program.nodes if len(sources[node]) > 1 for arg in node.args]
     chosen = [
-        current
-        for current in dict.fromkeys([*mixed, *program.results])
-        if current.kind is Kind.REAL and len(sources[current]) == 1
-        if program.input_dtypes[min(sources[current])].bits == 16
-        if repays_a_table(ordered([current]), target, is_stored=is_whole)
+        node
+        for node in dict.fromkeys([*mixed, *program.results])
+        if node.kind is Kind.REAL and len(sources[node]) == 1
+        if program.input_dtypes[min(sources[node])].bits == 16
+        if repays_a_table(ordered([node]), target, is_stored=is_whole)
     ]
     if not 0 < len(chosen) <= _MOST:
         return None

@@ -39,15 +39,13 @@ def enable_fast_path(
 def _binding(definition: Definition) -> tuple[bytes, dict[str, bytes], list[object]]:
     """The places are a dispatcher's arguments, its optional dtype, and options that it lacks."""
     parameters = inspect.signature(definition.caller).parameters
-    own = [parameter.name for parameter in (*definition.inputs, *definition.parameters)]
+    own = [param.name for param in (*definition.inputs, *definition.parameters)]
     passed = ["", "out", "inplace", next(iter(parameters)), *own[1:]]
     taken = passed if "dtype" in passed else [*passed, "dtype"]
     names = [*taken, *(name for name in parameters if name not in taken)]
     defaults = [definition, *(parameters[name].default for name in names[1:])]
     positional = [
-        name
-        for name, parameter in parameters.items()
-        if parameter.kind is not parameter.KEYWORD_ONLY
+        name for name, param in parameters.items() if param.kind is not param.KEYWORD_ONLY
     ]
     words = [len(positional), len(passed), len(taken), len(names)]
     words += map(names.index, positional)

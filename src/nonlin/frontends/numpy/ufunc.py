@@ -135,7 +135,7 @@ def serve(frontend: Frontend[np.ndarray], request: Request) -> Any:
         return _packed(frontend, request, request.dim)
 
     out, where = request.destination(), request.where
-    roles = [*[Role.INPUT] * len(given), *(parameter.role for parameter in definition.parameters)]
+    roles = [*[Role.INPUT] * len(given), *(param.role for param in definition.parameters)]
     slots = tuple(
         slot
         for slot, (value, role) in enumerate(zip(values, roles, strict=True))

@@ -111,10 +111,10 @@ class OwnCheck(Check):
         definition, given = self.variant.activation._definition, self.variant.values
         if not (self.backward and self.variant.formula.overrides_derivative):
             return []
-        numeric = [parameter.name for parameter in definition.parameters if not parameter.choices]
+        numeric = [param.name for param in definition.parameters if not param.choices]
         as_arrays = [np.array(v) if name in numeric else v for name, v in given.items()]
         formula = definition.bind(as_arrays).formula
-        names = [parameter.name for parameter in definition.inputs] + numeric
+        names = [param.name for param in definition.inputs] + numeric
         value = Precise(formula, (), self.dtype, rounds_thresholds=False)
         derivatives = Precise(
             formula.vjp(tuple(range(len(names)))), (), self.dtype, rounds_thresholds=False

@@ -87,7 +87,7 @@ def measure_model(
         "rows": model_steps.compare(
             model, inputs, compiled=compiled, is_checkpointed=checkpointing, rounds=steps, say=say
         ),
-        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "weight_bytes": sum(param.nbytes for param in model.parameters()),
     }
 
 

@@ -29,9 +29,7 @@ class Contender:
         self.inputs = inputs
         self.device = next(iter(inputs.values())).device.type
         # All read the same weights, so none is favoured by where its memory lies.
-        self.model = copy.deepcopy(
-            model, {id(parameter): parameter for parameter in model.parameters()}
-        )
+        self.model = copy.deepcopy(model, {id(param): param for param in model.parameters()})
         is_ours = name in ("patch", "recompute")
         self.report = patch(self.model, recompute=name == "recompute") if is_ours else None
         self.is_possible = name != "checkpoint" or checkpoint_layers(self.model)
