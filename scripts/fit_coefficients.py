@@ -206,7 +206,7 @@ def render() -> str:
         "from nonlin.dtypes import FLOAT32, FLOAT64",
     ]
     for fit in FITS:
-        lines += ["", f"# {fit.decomposition}", f"{fit.name} = {{"]
+        lines += ["", f"# {fit.meaning}", f"{fit.name} = {{"]
         for dtype in (FLOAT32, FLOAT64)[: len(fit.terms)]:
             coefficients, error = solve(fit, dtype)
             lines.append(f"    {dtype.name.upper()}: (  # relative error {error:.1e}")

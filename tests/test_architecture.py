@@ -77,16 +77,58 @@ def test_the_core_knows_nothing_of_pytorch():
             assert "torch" not in text.lower(), path
 
 
+def private_names(path):
+    """Attributes, imports and strings that begin with one underscore."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from node.value.split(".") if re.fullmatch(r"[\w.]+", node.value) else ()
+    for name in imported_names(path):
+        yield from name.split(".")[1:]
+
+
+def defined_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield getattr(node, "id", None) or getattr(node, "attr", None)
+
+
 def test_private_names_of_other_libraries_are_in_one_file_each():
-    private = re.compile(r"\b(torch|jax|mx|mlx)(\.\w+)*\._(?!_)\w|\._(base|version|sequence_nr)\b")
-    found = {path.name for path in SOURCES if private.search(path.read_text())}
-    found |= {
-        path.name
-        for path in SOURCES
-        for name in imported_names(path)
-        if not name.startswith(("nonlin", "__future__")) and "._" in name
+    sources = [path for path in SOURCES if not path.name.endswith("_private.py")]
+    ours = {name for path in sources for name in defined_names(path)}
+    ours |= {"_binding", "_caches", "_nonlin_inner", "_nonlin_swap"}  # stored by their strings
+    ours |= {"_as", "_us", "_in_float64"}  # the ends of longer names
+    pythons = {
+        "_replace",
+        "_fields",
+        "_fields_",
+        "_current_frames",
+        "_actions",
+        "_ActionsContainer",
     }
-    assert found <= {"torch_private.py", "jax_private.py", "mlx_private.py"}
+    numpys = {"_core", "_multiarray_umath", "_ARRAY_API"}  # as every compiled extension reads them
+    found = {
+        (path.name, name)
+        for path in sources
+        for name in private_names(path)
+        if re.match(r"_[a-zA-Z]", name) and name not in ours | pythons | numpys
+    }
+    assert not found
+
+
+def test_every_class_has_a_docstring():
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            assert not isinstance(node, ast.ClassDef) or ast.get_docstring(node), node.name
+
+
+def test_the_tests_mirror_the_source():
+    packages = {path.parent.relative_to(PACKAGE) for path in SOURCES}
+    folders = {path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/**/test_*.py")}
+    assert folders - packages == {Path("released"), Path("stress")}
 
 
 def test_cached_properties_are_safe_for_threads_and_forks():

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nonlin.tools.api import audit as audit
     from nonlin.tools.api import bench as bench
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 ir.value.Value.implementation = tracing.TracedValue
 

@@ -36,9 +36,8 @@ class Activation:
         own = cls._declare([own[0].replace(name=first or own[0].name), *own[1:]])
         names = [param.name for param in own]
         has_call = "__call__" in vars(cls)  # it arranges the arrays, and calls `_elementwise`
-        self = object.__new__(
-            cls if has_call else specialise(cls, definition, own, positional_inplace)
-        )
+        kind = cls if has_call else specialise(cls, definition, own, positional_inplace)
+        self = object.__new__(kind)
         self._definition = definition
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(definition.function, name))
@@ -132,12 +131,8 @@ class Activation:
         cover the range of sigmoid, hardsigmoid and tanh, and to the input's for the others.
         The activation's own parameters follow, by position or by name.
         """
-        call = (
-            Action.QUANTIZED,
-            self._definition,
-            (q,),
-            self._definition.defaults(*values, **parameters),
-        )
+        bound = self._definition.defaults(*values, **parameters)
+        call = Action.QUANTIZED, self._definition, (q,), bound
         quantization = scale, zero_point, out_scale, out_zero_point
         return frontends.dispatch(Request(*call, out, inplace, quantization=quantization))
 

@@ -76,10 +76,8 @@ def _declare(parameters: list[inspect.Parameter], me: str) -> str:
     for parameter in parameters:
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
             parts.append("*")
-        has_default = parameter.default is not parameter.empty
-        parts.append(
-            f"{parameter.name}={me}defaults[{parameter.name!r}]" if has_default else parameter.name
-        )
+        name, has_default = parameter.name, parameter.default is not parameter.empty
+        parts.append(f"{name}={me}defaults[{name!r}]" if has_default else name)
     return ", ".join(parts)
 
 

@@ -1,4 +1,4 @@
-"""The native path: which calls take it, and that it agrees with the path through Python."""
+"""The fast path: which calls take it, and that it agrees with the path through Python."""
 
 import gc
 import inspect
@@ -35,7 +35,7 @@ def test_ordinary_calls_run_little_python(wrap):
         (lambda: nonlin.sigmoid(0.5), 0),
         (lambda: nonlin.hardshrink(x[:, ::2], 0.3, out=out[:, :4]), 1),
         (lambda: nonlin.relu(out, True), 1),
-        (lambda: nonlin.swiglu(x, x[0]), 1),
+        (lambda: nonlin.swiglu(x, x[0]), 0),
     ]:
         assert len(python_calls(call)) <= most
 
@@ -44,6 +44,19 @@ def test_training_runs_little_python():
     x, weight = torch.randn(2, 3, 4, requires_grad=True), torch.ones(3, requires_grad=True)
     assert len(python_calls(lambda: nonlin.gelu(x.mT).sum().backward())) <= 4
     assert len(python_calls(lambda: nonlin.prelu(x, weight).sum().backward())) <= 40
+
+
+def test_a_plain_array_does_not_go_through_the_ufunc_protocols():
+    x = sample((6, 8))
+    for call in (lambda: nonlin.gelu.backward(x, x), lambda: nonlin.swiglu(x)):
+        assert "_hand_over" not in python_calls(call) and len(python_calls(call)) <= 45
+
+
+def test_a_call_inside_a_transform_leaves_no_slow_plan_behind():
+    own, x = nonlin.activation(lambda x: x * 3), torch.randn(4)
+    own(x.double())
+    torch.func.grad(lambda y: (own(x) * y).sum())(x)
+    assert not python_calls(lambda: own(x))
 
 
 def test_one_plan_serves_every_size_and_layout(device):

@@ -15,7 +15,7 @@ import nonlin
 from nonlin.backends.cpu.tables import tabulate
 from nonlin.dtypes import FLOATS, MASK
 from nonlin.frontends.ndarrays import CPU, view_of
-from nonlin.frontends.reduction import Summation
+from nonlin.frontends.reduction import Reduction
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch.kernels import run
 from nonlin.native.target import host
@@ -145,7 +145,7 @@ def test_sums():
             return next(free).hold(rng, layout, np.full(count, np.nan, kind.name))[0]
 
         task = Task(formula, (), dtype, (dtype,)).gradient((0, 1), [dtype] * 2)
-        launches = Summation(task, CPU, shape, list(map(view_of, arrays)), [dtype] * 5)
+        launches = Reduction(task, CPU, shape, list(map(view_of, arrays)), [dtype] * 5)
         launches.run(arrays, lambda array: array.ctypes.data, partial_sums)
         x, a, dy = (torch.from_numpy(each.astype(np.float64, order="C")) for each in inputs)
         for (view, span), terms in zip(outputs, (dy * a, dy * x), strict=True):

@@ -19,7 +19,7 @@ TORCH_TESTS = [
     "tests/frontends/test_bad_input.py",
 ]
 JAX_TESTS = [
-    "tests/frontends/test_jax.py",
+    "tests/frontends/jax/test_frontend.py",
     "tests/frontends/test_frameworks_agree.py",
     "-k",
     "not mlx",
@@ -41,7 +41,7 @@ def newest_python():
         (["torch==2.10.*"], TORCH_TESTS),
         (["torch"], TORCH_TESTS),
         (["torch", "jax"], JAX_TESTS),
-        (["torch", "mlx[cpu]==0.32.2"], ["tests/frontends/test_mlx.py"]),
+        (["torch", "mlx[cpu]==0.32.2"], ["tests/frontends/mlx/test_frontend.py"]),
     ],
     ids=["oldest torch", "newest torch", "newest jax", "older mlx"],
 )

@@ -63,7 +63,7 @@ def assert_same_bits(actual, expected):
 
 
 def assert_keeps_the_tails(variant, value_and_slope, rtol=3e-5):
-    """A float32 replay is relatively right wherever the result is normal, but near a root."""
+    """A float32 fallback is relatively right wherever the result is normal, but near a root."""
     sizes = np.concatenate([np.geomspace(1e-11, 1, 300), np.linspace(1, 110, 2200), [1e10]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
     reference = REFERENCES[variant.name]

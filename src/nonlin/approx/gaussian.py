@@ -85,9 +85,7 @@ def _low_precision_product(dtype: DType, x: Value) -> Value:
     a, line = abs(x), blocks.at_least(x, 0)
     raised = blocks.low_precision_exp2(dtype, x * x, [float(-blocks.LOG2_E / 2)], HEADROOM)
     t = blocks.over(1, a + 4)
-    g = polynomial(
-        fma(a, t, -0.375), [-LOWER * coefficient for coefficient in LOW_PRECISION_MILLS[dtype]]
-    )
+    g = polynomial(fma(a, t, -0.375), [-LOWER * term for term in LOW_PRECISION_MILLS[dtype]])
     return where(a > _reach(dtype), line, fma(a * raised * t, g, line))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from nonlin.approx.exponential import exp, expm1
 from nonlin.approx.logarithm import log, log1p
@@ -41,18 +42,13 @@ def _atanh(x: Value) -> Value:
     return _odd(x, where(abs(x) > 1, math.nan, 0.5 * log1p(2 * abs(x) / (1 - abs(x)))))
 
 
-sinh: Composite = Composite(
-    "sinh", decomposition=_sinh, partials=lambda x: [cosh(x)], overrides=True
-)
-cosh: Composite = Composite(
-    "cosh", decomposition=_cosh, partials=lambda x: [sinh(x)], overrides=True
-)
+_overriding = partial(Composite, overrides=True)
+sinh: Composite = _overriding("sinh", decomposition=_sinh, partials=lambda x: [cosh(x)])
+cosh: Composite = _overriding("cosh", decomposition=_cosh, partials=lambda x: [sinh(x)])
 asinh = Composite(
     "asinh",
     decomposition=_asinh,
     partials=lambda x: [1 / where(abs(x) > _HUGE, abs(x), sqrt(1 + x * x))],
     overrides=True,
 )
-atanh = Composite(
-    "atanh", decomposition=_atanh, partials=lambda x: [1 / ((1 - x) * (1 + x))], overrides=True
-)
+atanh = _overriding("atanh", decomposition=_atanh, partials=lambda x: [1 / ((1 - x) * (1 + x))])

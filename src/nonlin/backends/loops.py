@@ -145,11 +145,9 @@ def define_arrange(module: ir.Module) -> Function:
             strides_of(index)[0] = sizes[index]
 
     with f.count(0, operands) as index:
-        operand, expected, is_dense = (
-            operand_of(loops, index),
-            f.variable(sizes[index]),
-            f.variable(1),
-        )
+        operand = operand_of(loops, index)
+        expected = f.variable(sizes[index])
+        is_dense = f.variable(1)
         with f.count(0, depth) as axis:
             is_dense.set(is_dense & strides_of(index)[axis].equals(expected))
             expected.set(expected * shape[axis])

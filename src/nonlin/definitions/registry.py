@@ -36,9 +36,7 @@ class Record:
     def claim(self, has_parameters: bool) -> str:
         words = {0: "exact", 0.5: "correctly rounded"}
         value = words.get(self.bound, f"within {self.bound:g} ULP")
-        gradient = (
-            "4 machine epsilons" if self.gradient_bound is None else f"{self.gradient_bound:g} ULP"
-        )
+        gradient = f"{self.gradient_bound:g} ULP" if self.gradient_bound else "4 machine epsilons"
         is_limited = has_parameters and self.bound and not self.is_general
         start = "With default parameters it" if is_limited else "It"
         return f"{start} is {value}, and its gradient is within {gradient}."

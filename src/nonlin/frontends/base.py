@@ -178,7 +178,7 @@ class Frontend(ABC, Generic[A]):
         dtype = max(dtypes, key=operator.attrgetter("bits"))
         if len(dtypes) > 1 and dtype.bits == 16:
             dtype = FLOAT32
-        task = task_of(formula, scalars, dtype, (dtype,), ())
+        task = task_of(formula, scalars, dtype, (dtype,))
         if request.dtype is not None:
             task = task.with_result(parse_dtype(request.dtype))
         return task, arrays

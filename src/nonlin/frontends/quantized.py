@@ -43,7 +43,7 @@ def make_table(
         out_scale = usual[0] if usual else scale
     if out_zero_point is None:
         out_zero_point = usual[1] + _OFFSETS[dtype] if usual else zero_point
-    task = task_of(formula, scalars, FLOAT64, (FLOAT64,), ())
+    task = task_of(formula, scalars, FLOAT64, (FLOAT64,))
     scales = _scale(name, "scale", scale), _scale(name, "out_scale", out_scale)
     given = _zero_point(name, "zero_point", zero_point, dtype)
     result = _zero_point(name, "out_zero_point", out_zero_point, dtype)

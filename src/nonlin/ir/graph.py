@@ -82,11 +82,8 @@ def node(op: str, *args: Node, attr: Any = None) -> Node:
     if simpler is not None:
         return simpler
     # Keys hold ids, not nodes: freeing a long chain must not nest one callback in the next.
-    key = (
-        op,
-        attr.hex() if op == "real" else id(attr) if op in ("call", "cold") else attr,
-        *map(id, args),
-    )
+    label = attr.hex() if op == "real" else id(attr) if op in ("call", "cold") else attr
+    key = (op, label, *map(id, args))
     with _lock:
         made = _interned.get(key)
         if made is None:

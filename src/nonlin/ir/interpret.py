@@ -100,9 +100,8 @@ class HostPart:
     """The largest expressions in a graph that depend on no array."""
 
     def __init__(self, name: str, outputs: Sequence[Node]) -> None:
-        self.nodes = [
-            node for node in ordered(outputs, lambda value: not value.varying) if not node.varying
-        ]
+        reached = ordered(outputs, lambda node: not node.varying)
+        self.nodes = [node for node in reached if not node.varying]
         self._name = name
         self._plain = inline(self.nodes, is_elementary)
         self._parameters = [node for node in ordered(self._plain) if node.op == "parameter"]

@@ -22,10 +22,8 @@ def is_linear(outputs: Sequence[Node], variables: Sequence[Node]) -> bool:
     """Whether each output is a sum of the variables, each times something that reads none."""
     known: dict[Node, Degree] = dict.fromkeys(variables, Degree.LINEAR)
     with size_limit():
-        return set(fold(inline(outputs, has_lowering), _step, known)) <= {
-            Degree.ZERO,
-            Degree.LINEAR,
-        }
+        degrees = fold(inline(outputs, has_lowering), _step, known)
+    return set(degrees) <= {Degree.ZERO, Degree.LINEAR}
 
 
 def _step(current: Node, args: list[Degree]) -> Degree:

@@ -127,10 +127,8 @@ class Program:
 
     def _lower(self, current: Node, args: list[Node]) -> Node:
         if current.op == "call":
-            lowering = (
-                self._is_low_precision and current.attr.low_precision
-            ) or current.attr.lowering
-            lowered: Value = lowering(self.compute, *map(Value, args))
+            shorter = self._is_low_precision and current.attr.low_precision
+            lowered: Value = (shorter or current.attr.lowering)(self.compute, *map(Value, args))
             return lowered.node
         if current.op == "threshold":
             stored = self.dtype.stored

@@ -88,9 +88,7 @@ class _Table:
 
     def _describe(self, callee: Composite) -> list[object]:
         body = self._add([callee.body])[0] if callee.decomposition else None
-        derivatives = [
-            derivative and self._add([derivative])[0] for derivative in callee.derivatives
-        ]
+        derivatives = [graph and self._add([graph])[0] for graph in callee.derivatives]
         row = [callee.name, len(callee.symbols), callee.overrides, body, derivatives]
         if callee.lowering:
             symbols = list(map(Value, callee.symbols))

@@ -11,6 +11,14 @@ from nonlin.ir.graph import ONE, Kind, Node, node, real, truth
 Operand: TypeAlias = "Value | float"
 
 
+def _operator(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: apply(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: apply(op, other, self)
+
+
 class Value:
     """One element of an array, or a parameter, while a definition is traced.
 
@@ -50,29 +58,12 @@ class Value:
     def __repr__(self) -> str:
         return "<a traced value, for nonlin.ops>"
 
-    def __add__(self, other: Operand) -> Value:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Value:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Value:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Value:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return apply("div", other, self)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
 
     def __neg__(self) -> Value:
         return apply("neg", self)
@@ -82,18 +73,6 @@ class Value:
 
     def __abs__(self) -> Value:
         return apply("abs", self)
-
-    def __lt__(self, other: Operand) -> Value:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return apply("le", other, self)
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         return apply("eq", self, other)

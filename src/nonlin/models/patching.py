@@ -164,12 +164,7 @@ def _excluded(exclude: Any, paths: dict[nn.Module, list[str]]) -> set[tuple[nn.M
                 f"patch: cannot exclude {pattern!r}, which is no module's path; "
                 f"for that name at any depth, write '*.{pattern}'"
             )
-    named = {
-        path
-        for path in known
-        for pattern in patterns
-        if path == pattern or fnmatchcase(path, pattern)
-    }
+    named = {path for path in known for glob in patterns if path == glob or fnmatchcase(path, glob)}
     return {known[path] for path in known if named & {"", *accumulate(path.split("."), _join)}}
 
 

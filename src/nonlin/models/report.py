@@ -93,9 +93,7 @@ class Status:
     def __init__(self, report: Report | None = None, paths: Sequence[str] = ()) -> None:
         self.report, self.paths = report or Report(), paths
         self.function_paths: list[str] = []  # of the activation functions that it holds
-        self.functions: dict[
-            str, str
-        ] = {}  # by path, the names of those that have had no kernel yet
+        self.functions: dict[str, str] = {}  # by path, the names of those with no kernel yet
         self.gate: str | None = None  # what to say if it multiplies by its activation
         self.tally: Tally = []
         self.is_followed = False  # whether a forward of ours reports here

@@ -81,9 +81,7 @@ class TrackingMode(TorchFunctionMode):
         if kind is _Kind.QUERY:
             return func(*args, **kwargs)
         tracker, tensors = self.tracker, tensors_in((*args, *kwargs.values()))
-        dense = [
-            tensor for tensor in tensors if is_dense(tensor) and not private.is_wrapped(tensor)
-        ]
+        dense = [tensor for tensor in filter(is_dense, tensors) if not private.is_wrapped(tensor)]
         if kind is not _Kind.OPERATOR:
             for tensor in dense:
                 if kind is _Kind.EXPOSING or tensor.dim() == 1:

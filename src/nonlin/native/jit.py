@@ -62,10 +62,8 @@ class Code:
                 "hardened runtime"
             ) from error
         # In the global context, a module's constants would stay for the life of the process.
-        machine, context = (
-            target.machine(optimizes=text.count("\n") < _MOST_OPTIMIZED),
-            llvm.create_context(),
-        )
+        machine = target.machine(optimizes=text.count("\n") < _MOST_OPTIMIZED)
+        context = llvm.create_context()
         engine = llvm.create_mcjit_compiler(parse(text, machine, context), machine)
         # Code that is alive at exit is not dead: an exit handler may still call it.
         weakref.finalize(self, _retired.append, (engine, context)).atexit = False

@@ -65,9 +65,7 @@ def module_class(
     if any(param.name == "inplace" for param in inherited):
         passed["inplace"] = "self.inplace"
     # The parameters that we add. A namesake's instance that patch has moved here lacks them.
-    own = (
-        held if base is nn.Module else [param for param in held if param.kind is param.KEYWORD_ONLY]
-    )
+    own = [param for param in held if base is nn.Module or param.kind is param.KEYWORD_ONLY]
     defaults = {} if base is nn.Module else {param.name: param.default for param in own}
 
     members: dict[str, object] = {"__module__": "nonlin.nn", **defaults}
@@ -150,9 +148,8 @@ def _suits_namesake(
 
 def _is_usual(module: nn.Module, defaults: dict[str, object]) -> bool:
     given = [getattr(module, name) for name in defaults]
-    return not any(isinstance(value, Tensor) for value in given) and given == list(
-        defaults.values()
-    )
+    has_tensor = any(isinstance(value, Tensor) for value in given)
+    return not has_tensor and given == list(defaults.values())
 
 
 def _hold(module: nn.Module, name: str, value: object) -> None:

@@ -84,11 +84,9 @@ class Variant:
     def in_torch(self) -> Callable[..., Any]:
         """A built-in as a PyTorch user would write it."""
         torch = require("torch", extra="torch")
-        functional, name, parameters = (
-            torch.nn.functional,
-            self.activation.__name__,
-            self.parameters,
-        )
+        functional = torch.nn.functional
+        name = self.activation.__name__
+        parameters = self.parameters
         if name == "prelu":
             return lambda x: functional.prelu(x, x.new_full((1,), parameters["weight"]))
         if written := self.written_out(SimpleNamespace(**{**vars(functional), **vars(torch)})):

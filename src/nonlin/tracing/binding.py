@@ -88,10 +88,7 @@ def _call(
     if name not in table:
         raise TypeError(unknown(f"{library}'s {name}", table))
     # A number by keyword stays one, so that a built-in can check its parameters.
-    named = {
-        key: value if type(value) in (int, float) else _traced(value)
-        for key, value in named.items()
-    }
+    named = {key: arg if type(arg) in (int, float) else _traced(arg) for key, arg in named.items()}
     try:
         refuse_out(named.pop("out", None))
         result = table[name](*map(_traced, args), **named)

@@ -99,7 +99,7 @@ class FunctionCall:
                 _method(self.function, "setup_context")(ctx, tuple(args), returned)
             else:
                 returned = forward(ctx, *args, **self.kwargs)
-        outputs = [_as_traced(gradient) for gradient in _as_tuple(returned)]
+        outputs = [_as_traced(output) for output in _as_tuple(returned)]
         for index, output in enumerate(outputs):
             if not (isinstance(output, Value) and output.node.kind is Kind.REAL):
                 continue
@@ -160,7 +160,7 @@ class FunctionCall:
         if len(found) < len(args) or any(gradient is not None for gradient in found[len(args) :]):
             raise TypeError(f"it returns {len(found)} gradients for {len(args)} arguments")
         wanted = [found[at] if self.needs_input_grad[at] else None for at in self.traced]
-        return [None if index is None else Value(_as_number(index)) for index in wanted]
+        return [None if grad is None else Value(_as_number(grad)) for grad in wanted]
 
 
 @contextmanager

@@ -64,11 +64,8 @@ def has_alias(value: Value) -> bool:
 
 
 def detached(result: Node) -> Node:
-    return (
-        node("call", result, attr=_detach)
-        if result.kind is Kind.REAL and result.varying
-        else result
-    )
+    has_gradient = result.kind is Kind.REAL and result.varying
+    return node("call", result, attr=_detach) if has_gradient else result
 
 
 def detached_alias(value: Value) -> Value:

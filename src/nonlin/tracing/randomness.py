@@ -65,9 +65,7 @@ class Draws:
             methods["np.random"] = sys.modules["numpy.random"].random
         found: dict[str, Callable[[], object]] = {}
         for name, value in (variables | methods).items():
-            generator = (
-                value.__self__ if inspect.ismethod(value) or inspect.isbuiltin(value) else value
-            )
+            generator = getattr(value, "__self__", value) if inspect.isroutine(value) else value
             is_pythons = isinstance(generator, random.Random) and not isinstance(
                 generator, random.SystemRandom
             )

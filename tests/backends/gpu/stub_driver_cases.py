@@ -185,12 +185,12 @@ def test_a_probe_that_cannot_load_falls_back(driver, state, monkeypatch):
     monkeypatch.setattr(cuda_device, "_devices", {})
     driver.failures["cuModuleLoadData"] = 222
     x = transposed((5, 9))
-    with pytest.warns(RuntimeWarning, match="cuda:1: cuModuleLoadData failed.*replayed"):
+    with pytest.warns(RuntimeWarning, match="cuda:1: cuModuleLoadData failed.*fall back"):
         assert_same_bits(new_activations()[0](x), nonlin.hardshrink(to_numpy(x)))
 
 
 @pytest.mark.parametrize("reason", ["ROCm", "sm_70"])
-def test_a_gpu_with_no_kernels_is_replayed(driver, state, monkeypatch, recwarn, reason):
+def test_a_gpu_with_no_kernels_falls_back(driver, state, monkeypatch, recwarn, reason):
     if reason == "ROCm":
         monkeypatch.setattr(torch.version, "hip", "7.0")
     else:
@@ -206,7 +206,7 @@ def test_a_gpu_with_no_kernels_is_replayed(driver, state, monkeypatch, recwarn, 
 @pytest.mark.parametrize(
     ("missing", "advice"), [("NVRTC", "pip install nvidia-cuda-nvrtc"), ("bindings", r"\[cuda\]")]
 )
-def test_a_missing_package_warns_once_and_is_replayed(driver, state, monkeypatch, missing, advice):
+def test_a_missing_package_warns_once_and_falls_back(driver, state, monkeypatch, missing, advice):
     def refuse():
         raise pathfinder.DynamicLibNotFoundError("libnvrtc.so was not found")
 
@@ -216,7 +216,7 @@ def test_a_missing_package_warns_once_and_is_replayed(driver, state, monkeypatch
         monkeypatch.setattr(compiler, "api", calls.Checked)
         monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     shrink, x = new_activations()[0], transposed((5, 9))
-    with pytest.warns(RuntimeWarning, match=f"replays activations on cuda:1.*{advice}") as caught:
+    with pytest.warns(RuntimeWarning, match=f"falls back .* on cuda:1.*{advice}") as caught:
         for _ in range(2):
             assert_same_bits(shrink(x), nonlin.hardshrink(to_numpy(x)))
     assert len(caught) == 1 and not driver.calls

@@ -164,7 +164,7 @@ def test_the_end_of_an_array_of_more_than_2_to_the_32_elements(target, row, monk
     loops = Loops(
         shape, tuple(each[: len(shape)] for each in strides), (2, 2, 0), addresses
     ).words()
-    kernel = "contiguous" if row is None else "strided"
+    kernel = signature.Kernel.CONTIGUOUS if row is None else signature.Kernel.STRIDED
     first = grid.thread_count(program, kernel, skipped)
     assert first >= 2**32
 

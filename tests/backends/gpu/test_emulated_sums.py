@@ -10,7 +10,7 @@ import nonlin
 from nonlin.backends.source import TARGETS
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.ndarrays import TO_NUMPY, view_of
-from nonlin.frontends.reduction import Summation
+from nonlin.frontends.reduction import Reduction
 from nonlin.frontends.task import Task
 
 CASES = [
@@ -43,7 +43,7 @@ def gradients(backend, shapes, dtype, order):
     outputs = [np.full_like(each, 99) for each in inputs[:3]]
     forward = Task(wave._definition.bind(()).formula, (), kind, (kind,))
     task, arrays = forward.gradient((0, 1, 2), [kind] * 3), [*inputs, *outputs]
-    Summation(task, backend, full, list(map(view_of, arrays)), [kind] * 7).run(
+    Reduction(task, backend, full, list(map(view_of, arrays)), [kind] * 7).run(
         arrays, lambda each: each.ctypes.data, lambda n, own: np.full(n, np.nan, TO_NUMPY[own])
     )
     return outputs

@@ -24,7 +24,7 @@ def test_every_library_has_a_path(printed):
     assert "unusable" not in text
     for library in ("NumPy", "PyTorch", "JAX", "MLX"):
         assert re.search(rf"^{library} (\S+ +cpu +.*kernels| +not installed)", text, re.M)
-    assert re.search("ROCm and others +replayed", text)
+    assert re.search("ROCm and others +falls back", text)
 
 
 def test_what_is_missing_and_what_that_costs(printed, monkeypatch):

@@ -102,7 +102,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_failed_probe_warns_once_and_replays(mac, fault):
+def test_a_failed_probe_warns_once_and_falls_back(mac, fault):
     old, new, message = FAULTS[fault]
     mac.edit = lambda source: source.replace(old, new)
     shrink, x = new_activations()[0], transposed((9, 9)).requires_grad_()

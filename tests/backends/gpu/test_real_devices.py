@@ -18,7 +18,7 @@ MPS = ["mps:0"] * torch.backends.mps.is_available()
 
 @pytest.mark.parametrize("gpu", [*CUDA, *MPS])
 def test_the_probe_passes(gpu):
-    """Otherwise every other test on this device would be a test of the replay."""
+    """Otherwise every other test on this device would be a test of the fallback."""
     assert devices.backend_for(torch.device(gpu)) is not None
 
 

@@ -67,9 +67,9 @@ def test_the_gil_is_released():
             if x[0] != x[-1]:
                 seen.append(True)
 
-    watcher, interval = threading.Thread(target=watch), sys.getswitchinterval()
+    mode, interval = threading.Thread(target=watch), sys.getswitchinterval()
     sys.setswitchinterval(10)
-    watcher.start()
+    mode.start()
     try:
         for _ in range(200):
             nonlin.softplus(x, threshold=1e9, beta=0.01, inplace=True)
@@ -77,6 +77,6 @@ def test_the_gil_is_released():
                 break
     finally:
         stop.set()
-        watcher.join()
+        mode.join()
         sys.setswitchinterval(interval)
     assert seen

@@ -141,7 +141,7 @@ def test_hooks_that_change_what_was_saved(arrange):
         masked.backward(torch.ones(10, 10))
 
 
-WATCHED = {
+UNDER_A_MODE = {
     "mask": nonlin.relu6,
     "in_place": lambda x: nonlin.relu6(x * 1, True),
     "view_in_place": lambda x: nonlin.silu((x * 1)[1:], True),
@@ -152,10 +152,10 @@ WATCHED = {
 
 
 @either_layout
-@pytest.mark.parametrize("function", WATCHED.values(), ids=list(WATCHED))
-@pytest.mark.parametrize("watched_pass", [0, 1])
+@pytest.mark.parametrize("function", UNDER_A_MODE.values(), ids=list(UNDER_A_MODE))
+@pytest.mark.parametrize("pass_in_mode", [0, 1])
 @pytest.mark.parametrize(
-    "watcher",
+    "mode",
     [
         lambda: FlopCounterMode(display=False),
         torch.autograd.forward_ad.dual_level,
@@ -163,12 +163,12 @@ WATCHED = {
     ],
     ids=["dispatch_mode", "dual_level", "function_mode"],
 )
-def test_what_is_saved_does_not_depend_on_who_watches(function, arrange, watched_pass, watcher):
+def test_what_is_saved_does_not_depend_on_a_mode(function, arrange, pass_in_mode, mode):
     x = (4 * torch.randn(6, 10)).requires_grad_()
     expected = torch.autograd.grad(function(arrange(x)).square().sum(), x)[0]
-    with nullcontext() if watched_pass else watcher():
+    with nullcontext() if pass_in_mode else mode():
         y = checkpoint(lambda x: function(arrange(x)).square(), x, use_reentrant=False)
-    with watcher() if watched_pass else nullcontext():
+    with mode() if pass_in_mode else nullcontext():
         y.sum().backward()
     assert torch.equal(x.grad, expected)
 

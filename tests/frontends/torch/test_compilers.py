@@ -227,7 +227,7 @@ def test_another_process_finds_the_graph_in_aotautograds_cache(tmp_path):
 
 
 @every_unary
-def test_the_replay_keeps_the_tails(variant):
+def test_the_fallback_keeps_the_tails(variant):
     def both(x):
         x = torch.from_numpy(x)
         return torch.func.functionalize(lambda x: (variant(x), variant.backward(1, x)))(x)

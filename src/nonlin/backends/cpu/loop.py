@@ -108,19 +108,16 @@ def emit_loop(program: Program, target: Target) -> str:
 def _finish(writer: StorageWriter, program: Program) -> str:
     """A function that overwrites the start of each buffer of running sums with their totals."""
     compute, first = program.compute, len(program.input_dtypes)
+    real = ELEMENTS[compute]
     summed = [
         (first + i, dtype) for i, dtype in enumerate(program.output_dtypes) if program.is_summed(i)
     ]
 
     def body(addresses: list[str]) -> None:
         for (_, dtype), source, to in zip(summed, addresses[::2], addresses[1::2], strict=True):
-            given = [
-                writer.read(value, ELEMENTS[compute])
-                for value in _running_sum(writer, compute, source)
-            ]
-            writer.store(
-                to, _inline(writer, compute, reduction.total(compute, dtype), given), dtype
-            )
+            given = [writer.read(at, real) for at in _running_sum(writer, compute, source)]
+            total = _inline(writer, compute, reduction.total(compute, dtype), given)
+            writer.store(to, total, dtype)
 
     widths = [(place, bits) for place, dtype in summed for bits in (2 * compute.bits, dtype.bits)]
     return wrap_loop(writer, "finish", widths, body)

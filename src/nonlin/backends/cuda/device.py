@@ -34,9 +34,8 @@ class Device:
         )
         self.architecture: int = 10 * major + minor
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
-        self.driver_table = DriverTable(
-            int(self._context), *map(driver_function, DriverTable._fields[1:])
-        )
+        functions = map(driver_function, DriverTable._fields[1:])
+        self.driver_table = DriverTable(int(self._context), *functions)
         # Never unloaded: a captured graph may go on launching a kernel whose activation is gone.
         self._modules: dict[bytes, object] = {}
 

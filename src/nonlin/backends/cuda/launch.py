@@ -53,15 +53,8 @@ def make_launch(
 ) -> Launch:
     ends = signature.kernels(program)[0], signature.kernels(program)[-1]
     per_block = [grid.TILE * grid.elements_per_thread(program, kernel) for kernel in ends]
-    words = [
-        *driver_table,
-        functions[0],
-        functions[-1],
-        *per_block,
-        MAX_BLOCKS,
-        grid.layout_capacity(program),
-    ]
-    words += [len(program.uniform_nodes), program.compute.size]
+    words = [*driver_table, functions[0], functions[-1], *per_block, MAX_BLOCKS]
+    words += [grid.layout_capacity(program), len(program.uniform_nodes), program.compute.size]
     own = struct.pack(f"{len(words)}Q", *words) + uniforms
     return builtin(_native(), (own, stream, partial(_fail, program)))
 

@@ -44,10 +44,8 @@ def summing_functions(program: Program, dialect: Dialect) -> list[str]:
     parameters = ", ".join(
         ["Index worker", *pointers, "Index count", "Words layout", *scalar_parameters(program)]
     )
-    add, bit = (
-        "{x}_sum[i] = plus({x}_sum[i], results.{x});",
-        "bit_at({x}, {at} + i * parallel[1 + {i}])",
-    )
+    add = "{x}_sum[i] = plus({x}_sum[i], results.{x});"
+    bit = "bit_at({x}, {at} + i * parallel[1 + {i}])"
     helpers = f"""\
 struct Sum {{ {real} high; {real} low; }};
 

@@ -58,9 +58,7 @@ def operands(program: Program) -> list[Buffer]:
 
 def arrays(program: Program) -> list[Buffer]:
     """The operands that have strides."""
-    return [
-        operand for operand in operands(program) if not operand.is_mask or program.sums is not None
-    ]
+    return [array for array in operands(program) if not array.is_mask or program.sums is not None]
 
 
 def kernels(program: Program) -> tuple[Kernel, ...]:

@@ -179,9 +179,8 @@ def _define_enter(module: ir.Module, find_plan: Function, serve: Function) -> No
     key_words[-1], arrays[-1] = inplace.equals(id(True)), out
     is_given = out.differs(id(None)) & py.has_type(out, tuple).equals(0)
     with f.when(is_given & inplace.equals(id(False))):
-        key_words[-1] = (
-            f.call(settings[_READ], out, f.stack(settings[_VIEW_WORDS]), settings[_DEPTH]) << 1
-        )
+        view = f.stack(settings[_VIEW_WORDS])
+        key_words[-1] = f.call(settings[_READ], out, view, settings[_DEPTH]) << 1
         with f.when(key_words[-1].equals(0)):
             _decline(py)
     with f.when(settings[_IS_PUBLIC] & py.has_type(out, tuple)):

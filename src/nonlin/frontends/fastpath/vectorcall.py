@@ -44,9 +44,7 @@ def _binding(definition: Definition) -> tuple[bytes, dict[str, bytes], list[obje
     taken = passed if "dtype" in passed else [*passed, "dtype"]
     names = [*taken, *(name for name in parameters if name not in taken)]
     defaults = [definition, *(parameters[name].default for name in names[1:])]
-    positional = [
-        name for name, param in parameters.items() if param.kind is not param.KEYWORD_ONLY
-    ]
+    positional = [name for name, arg in parameters.items() if arg.kind is not arg.KEYWORD_ONLY]
     words = [len(positional), len(passed), len(taken), len(names)]
     words += map(names.index, positional)
     words += [0 if default is inspect.Parameter.empty else id(default) for default in defaults]

@@ -65,9 +65,7 @@ def as_best_on_cpu(ctx: Context, *operands: object, task: Task) -> Lowered:
 
 
 def alone_as_fallback(ctx: Context, *operands: object, task: Task) -> Lowered:
-    return _lower(
-        lambda _, constants, *arrays: fallback(task, {}, constants, *arrays), ctx, operands
-    )
+    return _lower(lambda _, *rest: fallback(task, {}, *rest), ctx, operands)
 
 
 def alone_on_cpu(ctx: Context, *operands: object, task: Task) -> Lowered:
@@ -115,19 +113,15 @@ def _kernel(ctx: Context, task: Task, avals: Sequence[Any]) -> Callable[..., obj
     # An exported program must run without nonlin.
     if not jax_private.has_known_ffi() or jax_private.is_for_export(ctx):
         return None
-    rank, is_partitioned, dtypes = (
-        len(avals[0].shape),
-        jax_private.is_partitioned(ctx),
-        _dtypes(avals),
-    )
+    rank = len(avals[0].shape)
+    is_partitioned = jax_private.is_partitioned(ctx)
+    dtypes = _dtypes(avals)
     if is_partitioned is None:
         return None
     target = _ffi_target(task.program(dtypes))
 
     def call(arguments: Array, *arrays: Array) -> tuple[Array, ...]:
-        results = [
-            jax.ShapeDtypeStruct(arrays[0].shape, dtype.name) for dtype in task.output_dtypes
-        ]
+        results = [jax.ShapeDtypeStruct(arrays[0].shape, own.name) for own in task.output_dtypes]
         return tuple(jax.ffi.ffi_call(target, results)(arguments, *arrays))
 
     if rank and is_partitioned:

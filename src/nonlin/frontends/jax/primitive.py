@@ -51,7 +51,7 @@ def _compiled(task: Task, *arrays: Array) -> object:
 
 
 def _eager(*arrays: Array, task: Task) -> object:
-    numberless = task_of(task.formula, (), task.dtype, task.output_dtypes, ())
+    numberless = task_of(task.formula, (), task.dtype, task.output_dtypes)
     with jax.disable_jit(False):
         return _compiled(numberless, *lowering.numbers_of(task, arrays), *arrays)
 
@@ -62,9 +62,7 @@ def _abstract(*avals: ShapedArray, task: Task) -> list[ShapedArray]:
         return reduce(operator.add, [array.astype(jnp.float32) for array in arrays])
 
     model = avals[0] if len(avals) == 1 else jax.make_jaxpr(total)(*avals).out_avals[0]
-    return [
-        model.update(dtype=jnp.dtype(dtype.name), weak_type=False) for dtype in task.output_dtypes
-    ]
+    return [model.update(dtype=jnp.dtype(own.name), weak_type=False) for own in task.output_dtypes]
 
 
 def _jvp(

@@ -11,7 +11,7 @@ import numpy as np
 from nonlin.backends.layout import Ints
 from nonlin.dtypes import DType
 from nonlin.frontends.base import Frontend, shape_of, sum_terms
-from nonlin.frontends.mlx import reduction
+from nonlin.frontends.mlx.reduction import broadcast, sum_to
 from nonlin.frontends.mlx.routing import FROM_MLX, TO_MLX, values
 from nonlin.frontends.task import Task
 
@@ -52,14 +52,12 @@ class MlxFrontend(Frontend[mx.array]):
             return sum_terms(task, arrays, self.evaluate, _sum_to)
         # Widened first, so that MLX sums a broadcast array's gradient before it is rounded.
         shape, wide = shape_of(task.formula.name, arrays), TO_MLX[task.dtype.compute]
-        full = [
-            x if x.shape == shape else reduction.broadcast(x.astype(wide), shape) for x in arrays
-        ]
+        full = [x if x.shape == shape else broadcast(x.astype(wide), shape) for x in arrays]
         return _listed(_differentiable(task)(*full))
 
 
 def _sum_to(terms: mx.array, shape: Ints, dtype: DType) -> mx.array:
-    return reduction.sum_to(terms, shape).astype(TO_MLX[dtype])
+    return sum_to(terms, shape).astype(TO_MLX[dtype])
 
 
 def _differentiable(task: Task) -> Callable[..., Arrays]:
@@ -79,9 +77,7 @@ def _differentiable(task: Task) -> Callable[..., Arrays]:
         return derived(backward, [*arrays, *_listed(cotangents)])
 
     def jvp(primals: Arrays, tangents: Arrays) -> Arrays:
-        given = {
-            index: tangent for index, tangent in enumerate(_listed(tangents)) if tangent is not None
-        }
+        given = {at: dx for at, dx in enumerate(_listed(tangents)) if dx is not None}
         forward = task.derive(task.formula.jvp(tuple(given)), task.output_dtypes)
         return derived(forward, [*_listed(primals), *given.values()])
 

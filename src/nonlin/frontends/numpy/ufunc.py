@@ -83,9 +83,7 @@ class Ufunc:
             return result[self.pick]
         if out is not None or not all(map(np.isscalar, values[:count])):
             return result
-        return (
-            tuple(gradient[()] for gradient in result) if isinstance(result, tuple) else result[()]
-        )
+        return tuple(grad[()] for grad in result) if isinstance(result, tuple) else result[()]
 
     def _store(self, result: Any, out: Any, where: Any) -> Any:
         """With no destination, the elements that a ufunc would leave unset get their results."""
@@ -146,9 +144,7 @@ def serve(frontend: Frontend[np.ndarray], request: Request) -> Any:
     call = Ufunc(frontend, fixed._replace(out=None, inplace=False, where=True), slots)
     if not is_special:
         return call.apply(arrays, out, where)
-    arrays = tuple(
-        np.asarray(array) if isinstance(array, list | tuple) else array for array in arrays
-    )
+    arrays = tuple(np.asarray(x) if isinstance(x, list | tuple) else x for x in arrays)
     arrays = labels.paired(arrays, int(action is Action.BACKWARD and 0 in slots))
     if action is not Action.BACKWARD:
         return call.apply(arrays, out, where)

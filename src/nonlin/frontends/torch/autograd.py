@@ -136,9 +136,8 @@ class PlainActivation(torch.autograd.Function):
         ctx.plan = plan
         ctx.save_for_backward(*tensors)
         if out is None:
-            return compute(
-                plan.task, tensors if plan.axis is None else halves(tensors[0], plan.axis)
-            )
+            inputs = tensors if plan.axis is None else halves(tensors[0], plan.axis)
+            return compute(plan.task, inputs)
         ctx.mark_dirty(out)
         return kernels.run(plan.task, tensors, [out])
 
@@ -246,13 +245,10 @@ class TransformedActivation(PlainActivation):
             (t.expand(info.batch_size, *t.shape), 0) if i in shared else (t, dim)
             for i, (t, dim) in enumerate(pairs)
         ]
-        outputs = list(
-            evaluate(task, [t if dim is None else batch_first(t, dim) for t, dim in pairs])
-        )
-        for output, index in enumerate(task.like):
-            outputs[output] = outputs[output].reshape(
-                pairs[index][0].movedim(pairs[index][1], 0).shape
-            )
+        batched = [t if dim is None else batch_first(t, dim) for t, dim in pairs]
+        outputs = list(evaluate(task, batched))
+        for output, (tensor, dim) in enumerate(pairs[index] for index in task.like):
+            outputs[output] = outputs[output].reshape(tensor.movedim(dim, 0).shape)
         return tuple(outputs), (0,) * len(outputs)
 
 

@@ -48,7 +48,7 @@ def backend_or_reason(device: torch.device) -> Backend | str:
     except MissingExtraError as error:
         found = str(error)
         if decisions.setdefault(device, found) is found:
-            message = f"on {device}, nonlin falls back to slower PyTorch operations"
+            message = f"nonlin falls back to slower PyTorch operations on {device}"
             warnings.warn(f"{message}. For its kernels, {error}", RuntimeWarning, stacklevel=2)
     if not isinstance(found, str):
         if _is_capturing(device):  # the probe waits for its results, which a capture forbids

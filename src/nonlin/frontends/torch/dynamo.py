@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from nonlin.frontends.request import Action, Request
-from nonlin.frontends.torch import digests, torch_private
+from nonlin.frontends.torch import torch_private
 from nonlin.frontends.torch.rules import TorchRules
+from nonlin.ir.definition import by_token
+from nonlin.ir.text import digest, to_text
 
-_name_of = torch.compiler.assume_constant_result(digests.name_of)
+_tokens: defaultdict[str, set[str]] = defaultdict(set)  # of the definitions that have each name
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_of(token: str, choices: tuple[int, ...]) -> str:
+    """A name that says what a definition computes, and so means the same in tomorrow's cache."""
+    definition = by_token[token]
+    arguments = repr((definition.is_builtin, definition.inputs, definition.parameters))
+    name = f"{definition.name} {digest(arguments + to_text(definition.scalar_formula(choices)))}"
+    _tokens[name].add(token)
+    return name
 
 
 def serve(request: Request) -> object:
@@ -24,8 +39,9 @@ def serve(request: Request) -> object:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def opaque(action: str, name: str, *fields: object) -> object:
-    torch_private.mark_cacheable(opaque, digests.source_digest())
-    return TorchRules().serve(Request(Action(action), digests.named(name), *_specialize(fields)))
+    torch_private.mark_cacheable(opaque, _source_digest())
+    definition = next(filter(None, map(by_token.get, _tokens[name])))  # they all compute the same
+    return TorchRules().serve(Request(Action(action), definition, *_specialize(fields)))
 
 
 def _specialize(value: object) -> Any:
@@ -35,3 +51,10 @@ def _specialize(value: object) -> Any:
     if isinstance(value, torch.SymInt):
         return int(value)
     return float(value) if isinstance(value, torch.SymFloat) else value
+
+
+@cache
+def _source_digest() -> str:
+    """Of nonlin itself, which decides what a definition becomes."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return digest(repr([file.read_bytes() for file in files]))

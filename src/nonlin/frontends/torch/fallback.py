@@ -22,9 +22,8 @@ def library_for(like: Tensor) -> Library:
         "select": torch.where,
     }
     # The exporters' own decompositions lose the tails.
-    return (
-        {**library, **from_fewer_functions(library)} if torch.onnx.is_in_onnx_export() else library
-    )
+    is_onnx = torch.onnx.is_in_onnx_export()
+    return {**library, **from_fewer_functions(library)} if is_onnx else library
 
 
 def evaluate(task: Task, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -58,9 +58,8 @@ def native() -> NativeTorch:
 
     define_question(module, "plain", is_plain)
     define_question(module, "unobserved", lambda f, args: f.call(is_unobserved))
-    found = compile_for_the_process(
-        module, "read", "empty_like", "is_unobserved", "plain", "unobserved"
-    )
+    names = "read", "empty_like", "is_unobserved", "plain", "unobserved"
+    found = compile_for_the_process(module, *names)
     forever(has_met_quantized)
     reader = Reader(found[0], dlpack.VIEW_WORDS, *found[1:3])
     return NativeTorch(reader, *(builtin(address, None) for address in found[3:]))

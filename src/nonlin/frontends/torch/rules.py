@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from nonlin.backends import layout
+from nonlin.backends.layout import View
 from nonlin.dtypes import DType
 from nonlin.frontends.base import ForwardCall, Frontend
 from nonlin.frontends.request import Request
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import autograd, memory
-from nonlin.frontends.torch.memory import FROM_TORCH, TO_TORCH
+from nonlin.frontends.torch.memory import FROM_TORCH, TO_TORCH, same_storage
 from nonlin.frontends.torch.quantized import look_up, on_quantized_tensor
 from nonlin.frontends.torch.routing import choose_route, needs_gradient
 from nonlin.ir.definition import Autocast, Definition
@@ -45,10 +46,8 @@ class TorchRules(Frontend[Tensor]):
                     "requires grad; drop out=, or use torch.no_grad()"
                 )
             if call.out.is_leaf and call.out.requires_grad:
-                problem = (
-                    "a leaf Variable that requires grad is being used in an in-place operation"
-                )
-                raise RuntimeError(f"{name}: {problem}")
+                leaf = "a leaf Variable that requires grad"
+                raise RuntimeError(f"{name}: {leaf} is being used in an in-place operation")
         return call
 
     def prepare(self, request: Request, inputs: Sequence[object]) -> tuple[Task, list[Tensor]]:
@@ -125,12 +124,8 @@ class TorchRules(Frontend[Tensor]):
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name}: an inference tensor is read-only outside inference mode")
         # On MPS, data_ptr() is a buffer's handle plus an offset, so only views can be compared.
-        others = [
-            t for t in arrays if is_plain(t) and (not t.is_mps or memory.same_storage(t, out))
-        ]
-        placed = [
-            (t.data_ptr(), layout.View.of(t.shape, t.stride(), t.itemsize)) for t in (out, *others)
-        ]
+        others = [t for t in arrays if is_plain(t) and (not t.is_mps or same_storage(t, out))]
+        placed = [(t.data_ptr(), View.of(t.shape, t.stride(), t.itemsize)) for t in (out, *others)]
         layout.check_destination(name, placed[0], placed[1:])
 
     def evaluate_into(self, task: Task, arrays: Sequence[Tensor], out: Tensor) -> None:

@@ -148,9 +148,7 @@ def is_compiled_entry(frame: FrameType) -> bool:
 def saved_slots(node: Any) -> list[Any]:
     """Where an autograd node keeps its tensors."""
     found = [getattr(node, name) for name in _slot_names(node.__class__)]
-    return [
-        slot for slots in found for slot in (slots if type(slots) is tuple else (slots,)) if slot
-    ]
+    return [slot for held in found for slot in (held if type(held) is tuple else (held,)) if slot]
 
 
 @lru_cache(maxsize=1024)

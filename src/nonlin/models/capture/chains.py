@@ -31,12 +31,7 @@ class Chain:
                     terms.append(operand)
         terms.sort(key=lambda term: term.number)
         places = {id(term): index for index, term in enumerate(terms)}
-        leaves = {
-            id(operand): operand
-            for t in terms
-            for operand in t.operands
-            if id(operand) not in places
-        }
+        leaves = {id(leaf): leaf for t in terms for leaf in t.operands if id(leaf) not in places}
         places |= {key: ~index for index, key in enumerate(leaves)}
         self.leaves = list(leaves.values())
         self.lines: Lines = tuple(
@@ -48,9 +43,7 @@ class Chain:
         is_double = any(term.dtype is torch.float64 for term in terms)
         compute = torch.float64 if is_double else torch.float32
         formula, scalars = formula_of(self.lines, compute), tuple(map(float, self.numbers))
-        self.task: Any = formula and task_of(
-            formula, scalars, REALS[compute], (REALS[last.dtype],), ()
-        )
+        self.task: Any = formula and task_of(formula, scalars, REALS[compute], (REALS[last.dtype],))
 
 
 @lru_cache(maxsize=512)

@@ -48,9 +48,7 @@ class Step(NamedTuple):
     name: str
     args: tuple[object, ...]
     kwargs: tuple[tuple[str, object], ...] = ()
-    narrows: torch.dtype | None = (
-        None  # the dtype that its operands are rounded to first, if any is wider
-    )
+    narrows: torch.dtype | None = None  # what its operands are rounded to first, if any is wider
 
     def call(self, function: Function, tensors: Iterable[object], numbers: Iterable[object]) -> Any:
         supply = {Tensor: iter(tensors), float: (numbers := iter(numbers)), int: numbers}

@@ -69,13 +69,8 @@ def profile(chain: Chain, shape: Sequence[int], device: torch.device) -> SavedTe
     """Without gradients, it is that of a call in which the full-sized tensors need one."""
     full, needs = [t.shape == shape for t in chain.leaves], [t.requires_grad for t in chain.leaves]
     needs = needs if any(needs) else full
-    key = (
-        chain.lines,
-        _setting(device),
-        *full,
-        *needs,
-        *[(t.dtype, not t.shape) for t in chain.leaves],
-    )
+    types = [(leaf.dtype, not leaf.shape) for leaf in chain.leaves]
+    key = chain.lines, _setting(device), *full, *needs, *types
     return _profiles.get(key) or remember(_profiles, key, _try(chain, full, needs, device))
 
 
@@ -98,9 +93,7 @@ def _try(
             result = values[index] = step.call(step.function, map(values.get, operands), supply)
         if result.requires_grad:
             result.sum().backward()
-        sizes = {
-            tensor.data_ptr(): tensor.itemsize for tensor in saved if tensor.shape == result.shape
-        }
+        sizes = {t.data_ptr(): t.itemsize for t in saved if t.shape == result.shape}
         kept = tuple(t is not result and any(t.is_set_to(s) for s in saved) for t in given)
         sizes.pop(result.data_ptr(), None)
         reached = tuple(leaf.grad is not None for leaf in leaves)

@@ -33,9 +33,7 @@ class RecomputePlan:
 
     def __init__(self, origin: Origin, inputs: list[_Input]) -> None:
         self.origin, self.inputs = origin._replace(operands=()), inputs
-        self.parents = [
-            operand.provider for operand in inputs if type(operand.provider) is RecomputePlan
-        ]
+        self.parents = [provider for provider, *_ in inputs if type(provider) is RecomputePlan]
         # The result is cached until every autograd node that saved it has read it.
         self._savers = self._unread = 0
         self._cached: Tensor | None = None
@@ -129,9 +127,7 @@ class _Route(NamedTuple):
     @property
     def cost(self) -> int:
         """The bytes that it would keep beside those that are kept already."""
-        operands = [
-            operand.content for s in self.recomputed if s.origin for operand in s.origin.operands
-        ]
+        operands = [arg.content for s in self.recomputed if s.origin for arg in s.origin.operands]
         copies = sum(content.nbytes for content in operands if isinstance(content, Tensor))
         return copies + sum(source.nbytes for source in self.read if not source.is_free)
 

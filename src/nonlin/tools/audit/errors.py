@@ -96,9 +96,8 @@ class Check:
         if is_absolute:  # the derivative of a ripple has no limit, so it takes its mean
             errors[np.isinf(x)] = np.where(result == 1, 0, np.inf)[np.isinf(x)]
         if nan.any():
-            expected = (
-                self.dtype.round(reference.derivative_at_nan if is_derivative else np.nan) * factor
-            )
+            at_nan = reference.derivative_at_nan if is_derivative else np.nan
+            expected = self.dtype.round(at_nan) * factor
             right = np.isnan(result) if np.isnan(expected).all() else result == expected
             if derivative_in == 1:  # no gradient passes a clamp, whatever it multiplies
                 right |= (factor == 0) & (result == 0)

@@ -137,11 +137,11 @@ class OwnCheck(Check):
                 if np.isfinite(true) and gap > 1e-6 * abs(true) + 1e-9:
                     place = f"at x = {float(row[0]):.6g} it is {supplied:.6g}, not {true:.6g}"
                     worst[name] = max(worst.get(name, (False, 0, "")), (true != 0, gap, place))
-        decisions = {
+        remarks = {
             True: "is not the formula's",
             False: "is an estimate where the formula is flat",
         }
         return [
-            (f"the supplied derivative in {name} {decisions[is_wrong]}: {place}", not is_wrong)
+            (f"the supplied derivative in {name} {remarks[is_wrong]}: {place}", not is_wrong)
             for name, (is_wrong, _, place) in worst.items()
         ]

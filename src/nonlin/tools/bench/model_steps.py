@@ -46,7 +46,7 @@ class Contender:
 
     def backward(self, loss: Tensor) -> list[Tensor]:
         loss.backward()
-        gradients = [mark.grad for mark in self.model.parameters() if mark.grad is not None]
+        gradients = [param.grad for param in self.model.parameters() if param.grad is not None]
         self.model.zero_grad()
         return gradients
 

@@ -52,11 +52,8 @@ def _under_jit(work: Workload, function: Callable[..., Any]) -> Call | None:
 def ours(work: Workload, library: str) -> Call | None:
     """The public call, on arrays of that library."""
     variant = work.variant
-    function = (
-        partial(variant.activation, **variant.parameters)
-        if variant.parameters
-        else variant.activation
-    )
+    activation, parameters = variant.activation, variant.parameters
+    function = partial(activation, **parameters) if parameters else activation
     if library == "torch":
         return with_autograd(work, function)
     if library == "jax":

@@ -75,10 +75,11 @@ def _steady_the_allocator() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def _host_seconds(call: Call, repeats: int) -> float:
+def _host_seconds(call: Call, repeats: int, wait: Call = lambda: None) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    wait()
     return (time.perf_counter() - start) / repeats
 
 
@@ -87,11 +88,7 @@ def _device_clock(device: str) -> Callable[[Call, int], float]:
 
     def by_the_host(call: Call, repeats: int) -> float:
         backend.synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        backend.synchronize()
-        return (time.perf_counter() - start) / repeats
+        return _host_seconds(call, repeats, backend.synchronize)
 
     def by_events(call: Call, repeats: int) -> float:
         start, end = backend.Event(enable_timing=True), backend.Event(enable_timing=True)

@@ -98,4 +98,4 @@ def chosen_dtypes(args: argparse.Namespace, default: Sequence[DType]) -> list[DT
         return list(args.dtype or default)
     if FLOAT64 in (args.dtype or ()):
         raise ValueError("Metal has no float64; choose from float16, bfloat16, float32")
-    return [name for name in args.dtype or default if name is not FLOAT64]
+    return [dtype for dtype in args.dtype or default if dtype is not FLOAT64]

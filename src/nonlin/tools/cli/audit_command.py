@@ -35,7 +35,7 @@ _WIDTHS = {
     "NaN, inf": 0,
     "position": 9,
     "bits vs CPU": 0,
-    "backend_or_reason": 0,
+    "verdict": 0,
 }
 
 
@@ -52,9 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcome:
     named = [*args.activations, *args.activation] or list(VARIANTS.values())
-    variants = named + [
-        t for t in TRIALS if t.activation in {spelling.activation for spelling in named}
-    ]
+    chosen = {variant.activation for variant in named}
+    variants = named + [trial for trial in TRIALS if trial.activation in chosen]
     dtypes = arguments.chosen_dtypes(args, list(FLOATS.values()))
     require("scipy", extra="audit")
     if args.plot:
@@ -71,7 +70,8 @@ def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcom
     facts = reports.machine(args.device, ["scipy", "mpmath", "torch"])
     said = reports.Transcript(reports.describe(facts), is_live=is_live)
     widths = {"activation": max(len(variant.name) for variant in variants), **_WIDTHS}
-    widths["at x"] += 9 * (FLOAT64 in dtypes)
+    if FLOAT64 in dtypes:
+        widths["at x"] += 9
     if args.device == "cpu":
         del widths["bits vs CPU"]
     table, findings = Columns(said.say, widths), []
@@ -123,5 +123,5 @@ def _cells(found: Finding) -> dict[str, str]:
         "NaN, inf": f"wrong at {wrong}" if wrong else "right",
         "position": "matters" if found.depends_on_position else "no effect",
         "bits vs CPU": f"{found.differences_from_cpu} differ",
-        "backend_or_reason": "ok" if found.passed else "FAILED",
+        "verdict": "ok" if found.passed else "FAILED",
     }

@@ -70,7 +70,7 @@ def report(args: argparse.Namespace, *, is_live: bool = False) -> reports.Outcom
     args.dtypes = arguments.chosen_dtypes(args, [FLOAT32] if args.plot else [FLOAT32, BFLOAT16])
     has_torch = importlib.util.find_spec("torch") is not None
     args.array = args.array or ("torch" if has_torch else "numpy")
-    is_own = not all(spelling.record for spelling in (*args.activations, *args.activation))
+    is_own = not all(variant.record for variant in (*args.activations, *args.activation))
     usual = ["torch", "compile"] if is_own and has_torch else [args.array]
     peers = args.peer or (usual if args.device == "cpu" else ["all"])
     available = list(PEERS) if args.device == "cpu" else ["torch", "compile"]

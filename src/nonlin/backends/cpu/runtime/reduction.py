@@ -27,10 +27,8 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
     inputs, operands = job[JobField.INPUTS], loops[LoopsField.OPERANDS]
     reduced_depth = loops[LoopsField.SHAPE]
     depth = loops[LoopsField.DEPTH] - reduced_depth - 1
-    reduced_shape, shape = (
-        _open_ended(f, loops, 1, reduced_depth),
-        _open_ended(f, loops, reduced_depth + 1, depth - 1),
-    )
+    reduced_shape = _open_ended(f, loops, 1, reduced_depth)
+    shape = _open_ended(f, loops, reduced_depth + 1, depth - 1)
     index, step = _zeros(f, depth + 1), f.stack(reduced_depth + 1)
     position, end = f.variable(first * UNIT), f.minimum(last * UNIT, loops[LoopsField.COUNT])
     addresses, starts, ways = (f.stack(operands) for _ in range(3))
@@ -58,10 +56,8 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
         return operand_of(loops, operand)[OperandField.ADDRESS]
 
     def transfer(operand: Word, count: Word) -> None:
-        record[OperandField.ADDRESS], record[OperandField.SIZE] = (
-            shifted(operand, base(operand)),
-            size(operand),
-        )
+        record[OperandField.ADDRESS] = shifted(operand, base(operand))
+        record[OperandField.SIZE] = size(operand)
         with f.count(0, depth) as axis:
             record[axis + OperandField.STRIDES] = parallel(operand)[axis]
         f.call(move, buffer(operand), record, shape, depth, index, count, operand >= inputs)
@@ -166,10 +162,8 @@ def _define_gather(module: ir.Module) -> Function:
     with f.count(0, (count + 63) >> 6) as word:
         buffer[word] = 0
     with f.repeat(lambda: done < count):
-        run, row = (
-            f.minimum(shape[0] - index[0], count - done),
-            locate(f, origin, strides, index, depth),
-        )
+        run = f.minimum(shape[0] - index[0], count - done)
+        row = locate(f, origin, strides, index, depth)
         with f.count(0, run) as column:
             at, to = row + column * strides[0], done + column
             byte = f.word(

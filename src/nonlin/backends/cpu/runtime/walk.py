@@ -78,10 +78,8 @@ def define_walk(module: ir.Module, target: Target) -> Function:
         rows, length = f.minimum(shape[1] - index[1], (end - position) // shape[0]), shape[0]
         body = length & -STEP
         with f.count(0, operands) as operand:
-            strides, size = (
-                record(operand).slot(OperandField.STRIDES),
-                record(operand)[OperandField.SIZE],
-            )
+            strides = record(operand).slot(OperandField.STRIDES)
+            size = record(operand)[OperandField.SIZE]
             start = locate(f, base(operand), strides, index, depth)
             addresses[operand] = f.choose(size, start, start + position // 8)
             steps[operand] = f.choose(size, strides[1], length // 8)

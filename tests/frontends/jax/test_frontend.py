@@ -58,7 +58,7 @@ TRANSFORMS = {
 
 
 @pytest.fixture
-def replayed(monkeypatch):
+def without_kernels(monkeypatch):
     """The path of a GPU, or of a jaxlib that we do not know."""
     monkeypatch.setattr("nonlin.frontends.jax.jax_private.has_known_ffi", lambda: False)
     jax.clear_caches()
@@ -120,7 +120,7 @@ def test_mistakes():
 
 
 @every_variant
-def test_the_replay_agrees_with_the_kernel(variant, replayed):
+def test_the_fallback_agrees_with_the_kernel(variant, without_kernels):
     arrays = [sample(64, seed=seed, specials=not seed) for seed in range(2 - variant.is_halved)]
     arrays = arrays[: variant.arity]
 
@@ -161,7 +161,7 @@ def test_a_written_fma_is_kept_under_jit():
 @pytest.mark.parametrize("has_kernels", [True, False])
 def test_a_new_number_compiles_nothing_in_eager_mode(has_kernels, request, caplog):
     if not has_kernels:
-        request.getfixturevalue("replayed")
+        request.getfixturevalue("without_kernels")
     x = jnp.asarray(sample(50))
 
     def step(slope):
@@ -195,7 +195,7 @@ def test_an_unknown_ffi_warns_once_and_is_listed():
     assert "JAX lacks an FFI version that nonlin knows" in printed
 
 
-def test_without_its_private_name_a_sharded_array_is_replayed():
+def test_without_its_private_name_a_sharded_array_falls_back():
     run_python(
         """
         import warnings, jax, numpy as np, nonlin
@@ -215,7 +215,7 @@ def test_without_its_private_name_a_sharded_array_is_replayed():
 
 
 @every_unary
-def test_the_replay_keeps_the_tails(variant, replayed):
+def test_the_fallback_keeps_the_tails(variant, without_kernels):
     assert_keeps_the_tails(
         variant, lambda x: (variant(jnp.asarray(x)), variant.backward(1, jnp.asarray(x)))
     )
