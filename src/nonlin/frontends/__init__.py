@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,5 +59,10 @@ def _frontend(library: str) -> Frontend[Any]:
         from nonlin.frontends.torch import FRONTEND
 
         return FRONTEND
+    return _imported_frontend(library)
+
+
+@cache
+def _imported_frontend(library: str) -> Frontend[Any]:
     frontend: Frontend[Any] = importlib.import_module(f"{__name__}.{library}").FRONTEND
     return frontend

@@ -140,9 +140,11 @@ class Definition:
 
     def bind(self, values: Sequence[object]) -> Bound:
         """Check parameter values. Whatever is not a number is taken for an array."""
+        if not self.parameters:
+            return Bound(self._formula((), ()), (), ())
         choices, numeric = self._sort(values)
         scalars = {name: value for name, value in numeric.items() if type(value) is float}
-        arrays = tuple(value for name, value in numeric.items() if name not in scalars)
+        arrays = tuple([value for name, value in numeric.items() if name not in scalars])
         return Bound(self._formula(choices, tuple(scalars)), arrays, tuple(scalars.values()))
 
     def choices_in(self, values: Sequence[object]) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
+from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -25,10 +25,11 @@ def cached_on_owner(compute: Callable[Concatenate[K, P], V]) -> Callable[Concate
     def cached(owner: K, /, *args: P.args, **kwargs: P.kwargs) -> V:
         key = (*args, *kwargs.items())
         cache: dict[object, V] = vars(owner).setdefault("_caches", {}).setdefault(compute, {})
-        found = cache.get(key, cache)  # None may be a result
-        if found is cache:
-            return remember(cache, key, compute(owner, *args, **kwargs))
-        return cast(V, found)
+        try:
+            return cache[key]
+        except KeyError:
+            pass  # so that an error from `compute` is not chained to this one
+        return remember(cache, key, compute(owner, *args, **kwargs))
 
     return cached
 
