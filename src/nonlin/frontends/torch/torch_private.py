@@ -56,6 +56,7 @@ TRACED = _fake, _find("_subclasses.functional_tensor.FunctionalTensor", _FALLS_B
 CAN_TRANSFORM = all((_levels, _functionalize, is_legacy_batch, forward_mode, *TRACED))
 
 _find("_C._FunctionBase.apply", _SLOWER)
+_backward_class = _find("autograd.Function._backward_cls", _SLOWER)
 exchange_table = _find("Tensor.__dlpack_c_exchange_api__", _SLOWER)
 empty_quantized = _find("_empty_affine_quantized", "quantized tensors take an extra pass")
 _base = _find("Tensor._base", f"training in place makes a copy, and {_STOCK}")
@@ -111,7 +112,9 @@ def is_functionalizing() -> bool:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., tuple[Tensor, ...]]:
-    """`function.apply`, without its search for torch.func's transforms."""
+    """`function.apply`, without the Python that PyTorch runs round each of the two passes."""
+    if _backward_class:
+        function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
