@@ -12,9 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nonlin.backends.cuda import Cuda
 from nonlin.backends.cuda.compiler import image_for
+from nonlin.backends.cuda.cuda_c import CUDA
 from nonlin.backends.gpu import grid, signature
+from nonlin.backends.gpu.printer import print_kernels
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, MASK
 from nonlin.tools.catalog import VARIANTS, find_variant
 
@@ -86,7 +87,7 @@ def main(names):
     for variant in map(find_variant, names):
         found = [
             [
-                count(each, image_for(Cuda.source(each), 90))
+                count(each, image_for(print_kernels(each, CUDA), 90))
                 for each in passes(variant.formula, dtype)
             ]
             for dtype in DTYPES

@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from nonlin import definitions, ir, ops, tracing
+from nonlin import definitions, ir, ops
 from nonlin.backends.threads import get_num_threads, set_num_threads
 from nonlin.core import Activation, activation
 from nonlin.definitions import *  # noqa: F403  (the built-ins, and `activations`)
 from nonlin.ir.definition import Scalar, Threshold
+from nonlin.tracing.traced_value import TracedValue as _TracedValue
 
 if TYPE_CHECKING:
     from nonlin import nn as nn
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0.dev0"
 
-ir.value.Value.implementation = tracing.TracedValue
+ir.value.Value.implementation = _TracedValue
 
 __all__ = [
     "Activation",

@@ -64,7 +64,9 @@ class Activation:
         ) -> Any:
             """Apply it to arrays; the result is of their kind, device, dtype and memory order."""
 
-        def _sort(self, *args: object, **kwargs: object) -> tuple[Values, Values, dict[str, Any]]:
+        def _bind_call(
+            self, *args: object, **kwargs: object
+        ) -> tuple[Values, Values, dict[str, Any]]:
             """(inputs, parameters, options), from a forward call's arguments."""
 
     def __repr__(self) -> str:
@@ -77,7 +79,7 @@ class Activation:
         return self
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | Values:
-        """As a function is pickled: by name, or by cloudpickle whole if it cannot be imported."""
+        """Pickle it as a function is: by name, or by cloudpickle whole if it cannot be imported."""
         found: Any = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
             found = getattr(found, name, None)
@@ -107,7 +109,7 @@ class Activation:
         With several inputs, parameters given as arrays included, it is a tuple with one gradient
         for each, summed back to its shape. A packed array has one gradient.
         """
-        inputs, parameters, options = self._sort(*args, **kwargs)
+        inputs, parameters, options = self._bind_call(*args, **kwargs)
         inputs, options["dim"] = self._pack(inputs, options.get("dim"))
         call = Action.BACKWARD, self._definition, (dy, *inputs), parameters
         return frontends.dispatch(Request(*call, **options))
@@ -162,7 +164,7 @@ class Activation:
         return rule
 
     def _apply(self, inputs: Values, parameters: Values, **options: Any) -> Any:
-        """A call that the fast path has not taken."""
+        """Make a forward call that the fast path has not taken."""
         definition, values = self._definition, (*inputs, *parameters)
         if record := frontends.recorder(values):
             names = [arg.name for arg in (*definition.inputs, *definition.parameters)]
@@ -181,7 +183,7 @@ class Activation:
 
 
 def given_options(options: dict[str, object]) -> dict[str, object]:
-    """Those that are not at their defaults."""
+    """The options that are not at their defaults."""
     return {name: value for name, value in options.items() if value is not OPTIONS.get(name)}
 
 

@@ -1,7 +1,5 @@
 """Methods with a definition's own signature, so that Python binds the arguments."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any, TypeVar
 
@@ -20,17 +18,17 @@ def make({me}defaults, {me}dict=dict):
     def __call__({me}, {call}):
         return {me}._apply({inputs}, {parameters}, {options})
 
-    def _sort({me}, {own}):
+    def _bind_call({me}, {own}):
         return {inputs}, {parameters}, {me}dict({sorted_options})
 
-    return {{"__call__": __call__, "_sort": _sort}}
+    return {{"__call__": __call__, "_bind_call": _bind_call}}
 """
 
 
 def specialise(
     base: type[T], definition: Definition, own: list[inspect.Parameter], positional_inplace: bool
 ) -> type[T]:
-    """A subclass with `__call__`, and with `_sort`, which gives (inputs, parameters, options).
+    """A subclass with `__call__`, and with `_bind_call`, which gives (inputs, parameters, options).
 
     `own` has the definition's arguments as they are declared to callers, and may add options.
     """

@@ -14,7 +14,6 @@ from nonlin.tools.bench.allocator import allocations
 from nonlin.tools.bench.model_report import (
     add_model_arguments,
     format_model,
-    measure_model,
     run_model,
 )
 
@@ -73,7 +72,7 @@ def test_checkpointing_with_lora_leaves_little_to_gain(folder, capsys):
 )
 def test_image_models_meet_their_memory_targets(name, patched, recomputed):
     need_module("transformers")
-    stock, *ours = sizes(measure_model(name, batch=2, length=64, steps=0))
+    stock, *ours = sizes(run(name, "--batch 2 --length 64 --steps 0"))
     assert ours[0] <= (1 - patched) * stock and ours[1] <= (1 - recomputed) * stock
 
 
@@ -94,7 +93,7 @@ def test_each_kind_of_input_is_made_up(tmp_path, kind, options, shape):
     transformers = need_module("transformers")
     config = transformers.AutoConfig.for_model(kind, **SMALL, **options)
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
-    result = measure_model(str(tmp_path), batch=2, steps=0)
+    result = run(str(tmp_path), "--batch 2 --steps 0")
     assert result["shape"] == shape and sizes(result)[2] < sizes(result)[0]
 
 
@@ -115,4 +114,4 @@ def test_bad_options(folder, options, dtype, message):
 def test_a_folder_with_no_model(tmp_path):
     need_module("transformers")
     with pytest.raises(ValueError, match=r"cannot load .* mobilenet_v2"):
-        measure_model(str(tmp_path))
+        run(str(tmp_path), "")

@@ -1,7 +1,5 @@
 """Pieces that the approximations share: constants, polynomials and the reduction of 2^x."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from fractions import Fraction

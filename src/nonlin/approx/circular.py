@@ -1,7 +1,5 @@
 """sin, cos and atan. Huge angles take a long way round, which ordinary ones do not pay for."""
 
-from __future__ import annotations
-
 import math
 from fractions import Fraction
 from functools import cache

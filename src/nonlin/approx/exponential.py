@@ -1,7 +1,5 @@
 """exp and expm1."""
 
-from __future__ import annotations
-
 import math
 
 from nonlin.approx import blocks

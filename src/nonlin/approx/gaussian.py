@@ -1,7 +1,5 @@
 """erf, and then erfc and x Phi(x) from one fit of the normal distribution's tail."""
 
-from __future__ import annotations
-
 import math
 from fractions import Fraction
 

@@ -1,7 +1,5 @@
 """sinh, cosh and two inverses, in terms that neither cancel nor overflow early."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

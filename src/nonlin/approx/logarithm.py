@@ -1,7 +1,5 @@
 """log, log1p, log2 and log10."""
 
-from __future__ import annotations
-
 import math
 import sys
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """sigmoid, tanh and softplus, with derivatives that are right in both tails."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

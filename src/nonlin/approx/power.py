@@ -1,7 +1,5 @@
 """Powers: a few products for a small whole exponent, and else exp2 of a double-length logarithm."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

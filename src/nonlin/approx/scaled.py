@@ -1,7 +1,5 @@
 """Functions of a parameter times x. Rounding that product would cost a ULP for each unit of it."""
 
-from __future__ import annotations
-
 import math
 
 from nonlin.approx import blocks

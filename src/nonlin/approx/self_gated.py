@@ -4,8 +4,6 @@ As written, these products fail three ways: the gate is subnormal while the prod
 infinite x meets a zero gate, and the rounding of the gate's argument grows with its size.
 """
 
-from __future__ import annotations
-
 from fractions import Fraction
 
 from nonlin.approx import blocks

@@ -16,9 +16,5 @@ Launch = Callable[..., None]
 class Backend(Protocol):
     """One place where kernels run: a thread pool, or a GPU and its queue."""
 
-    @staticmethod
-    def source(program: Program) -> str:
-        """The text that `load` compiles. This needs no device."""
-
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         """A launch for any size and layout, which keeps its code alive. Each compiles once."""

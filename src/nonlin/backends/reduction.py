@@ -6,8 +6,6 @@ never varies. An output that this does not finish becomes a much smaller array o
 which the next stage takes in the same way. Each stage rounds once.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,15 +1,15 @@
 """A formula's kernel as text, for those who will compile and launch it themselves."""
 
-from __future__ import annotations
-
-from nonlin.backends.cpu import Cpu
-from nonlin.backends.cuda import Cuda
-from nonlin.backends.metal import Metal
-from nonlin.backends.protocol import Backend
+from nonlin.backends.cpu.loop import emit_loop
+from nonlin.backends.cuda.cuda_c import CUDA
+from nonlin.backends.gpu.printer import print_kernels
+from nonlin.backends.metal.msl import METAL
 from nonlin.dtypes import DType
 from nonlin.ir.formula import Formula
+from nonlin.native.target import host
 
-TARGETS: dict[str, type[Backend]] = {"cuda": Cuda, "metal": Metal, "llvm": Cpu}
+_DIALECTS = {"cuda": CUDA, "metal": METAL}
+TARGETS = *_DIALECTS, "llvm"
 
 
 def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool) -> str:
@@ -19,4 +19,6 @@ def kernel_source(formula: Formula, target: str, dtype: DType, *, backward: bool
     if backward:
         formula = formula.vjp(tuple(range(formula.arity)))
     program = formula.program(dtype, (dtype,) * formula.arity, (dtype,) * len(formula.outputs))
-    return TARGETS[target].source(program)
+    if target in _DIALECTS:
+        return print_kernels(program, _DIALECTS[target])
+    return emit_loop(program, host())  # a loop that looks results up is of no use without its table

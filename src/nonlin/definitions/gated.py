@@ -1,4 +1,4 @@
-"""An activation of one array times another, in one pass each way."""
+"""An activation of one array times another, in one kernel forward and one backward."""
 
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """What a call means, whatever the array library. A front end supplies the few steps that differ."""
 
-from __future__ import annotations
-
 import numbers
 import operator
 from abc import ABC, abstractmethod
@@ -127,8 +125,8 @@ class Frontend(ABC, Generic[A]):
         inputs, parameters = values[:count], values[count:end]
         if not all(hasattr(value, "__dlpack__") for value in inputs):
             return None
-        options: tuple[Any, ...] = out, inplace, None, *values[end:]
-        call = self.check_forward(Request(Action.FORWARD, definition, inputs, parameters, *options))
+        request = Request(Action.FORWARD, definition, inputs, parameters, out, inplace)
+        call = self.check_forward(request._replace(dtype=next(iter(values[end:]), None)))
         given = [value for value in values[:end] if hasattr(value, "__dlpack__")]
         is_same = len(given) == len(call.arrays) and all(map(operator.is_, given, call.arrays))
         return call if is_same else None
@@ -178,10 +176,8 @@ class Frontend(ABC, Generic[A]):
         dtype = max(dtypes, key=operator.attrgetter("bits"))
         if len(dtypes) > 1 and dtype.bits == 16:
             dtype = FLOAT32
-        task = task_of(formula, scalars, dtype, (dtype,))
-        if request.dtype is not None:
-            task = task.with_result(parse_dtype(request.dtype))
-        return task, arrays
+        result = dtype if request.dtype is None else parse_dtype(request.dtype)
+        return task_of(formula, scalars, dtype.giving(result), (result,)), arrays
 
     def require_destination(
         self, name: str, out: A, arrays: Sequence[A], shape: Ints, dtype: str

@@ -1,7 +1,5 @@
 """Running kernels on NumPy arrays, whose fields native code reads where they lie."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Names that a library does not promise to keep, each with what it costs to go without."""
 
-from __future__ import annotations
-
 import ctypes
 import pkgutil
 import warnings

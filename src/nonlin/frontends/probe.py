@@ -1,18 +1,13 @@
 """The probe of a GPU at its first use: it must match the CPU before it is trusted."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from nonlin import ops
-from nonlin.backends.protocol import Backend
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from nonlin.frontends import ndarrays
-from nonlin.frontends.base import A
-from nonlin.frontends.fastpath.dispatcher import KernelPlan, Reader, make_dispatcher
 from nonlin.frontends.ndarrays import TO_NUMPY
 from nonlin.frontends.task import Task
 from nonlin.ir.formula import Formula
@@ -23,7 +18,7 @@ from nonlin.utils.errors import KernelError
 # Copies the arrays to the device, keeps the given columns there, and brings back the outputs.
 Run = Callable[[Task, Sequence[np.ndarray], slice], Sequence[np.ndarray]]
 
-_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
+DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
 _SHAPE = (3, 1701)  # wide accesses, a tail, and rows of every alignment
 _COLUMNS = {"contiguous": slice(None), "strided": slice(1, None)}
 
@@ -49,26 +44,6 @@ def find_fault(run: Run) -> str | None:
     return None
 
 
-def on_backend(
-    backend: Backend,
-    reader: Reader,
-    upload: Callable[[np.ndarray], A],
-    download: Callable[[A], np.ndarray],
-) -> Run:
-    """For a library whose arrays native code can read. `download` gives an array's bytes."""
-
-    def run(task: Task, arrays: Sequence[np.ndarray], columns: slice) -> list[np.ndarray]:
-        program = task.program(_DTYPES)
-        plan = KernelPlan.of(backend.load(program, task.scalars), _DTYPES, _DTYPES)
-        inputs = [upload(array)[:, columns] for array in arrays]
-        outputs = tuple(upload(np.zeros_like(array[:, columns])) for array in arrays)
-        if not make_dispatcher(reader._replace(is_unobserved=0))(plan, outputs, False, *inputs):
-            raise KernelError("its arrays could not be read")
-        return [download(y).view(x.dtype) for y, x in zip(outputs, arrays, strict=True)]
-
-    return run
-
-
 def warn_of(fault: str, device: str, library: str) -> None:
     warnings.warn(
         f"nonlin's kernels failed their check on {device}: {fault}. Activations there will "
@@ -89,13 +64,13 @@ def _task() -> Task:
         ops.where(z > 0, x * y, x),
     ]
     formula = Formula("probe", 3, [output.node for output in outputs], ["scale"])
-    return Task(formula, (0.3,), FLOAT32, _DTYPES)
+    return Task(formula, (0.3,), FLOAT32, DTYPES)
 
 
 def _arrays() -> list[np.ndarray]:
     # No subnormal float32 arises from these, since Metal may flush it.
-    values = np.random.default_rng(0).normal(0, 3, (len(_DTYPES), *_SHAPE))
+    values = np.random.default_rng(0).normal(0, 3, (len(DTYPES), *_SHAPE))
     specials = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1 + 2.0**-8]
     for index, plane in enumerate(values):
         plane[index, 1 : 1 + len(specials)] = specials
-    return [plane.astype(TO_NUMPY[dtype]) for plane, dtype in zip(values, _DTYPES, strict=True)]
+    return [plane.astype(TO_NUMPY[dtype]) for plane, dtype in zip(values, DTYPES, strict=True)]

@@ -1,7 +1,5 @@
 """The 256-entry table of an activation on quantized 8-bit values."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

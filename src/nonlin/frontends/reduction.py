@@ -1,7 +1,5 @@
 """Running a task whose outputs are smaller than its inputs' broadcast, and so are sums."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Sequence
 from itertools import repeat

@@ -31,9 +31,6 @@ class Task:
     ) -> Task:
         return task_of(formula, self.scalars, self.dtype, tuple(output_dtypes), tuple(like))
 
-    def with_result(self, dtype: DType) -> Task:
-        return task_of(self.formula, self.scalars, self.dtype.giving(dtype), (dtype,))
-
     def gradient(self, wanted: tuple[int, ...], input_dtypes: Sequence[DType]) -> Task:
         """The task that gives these inputs' gradients, from the inputs and the grad_outputs."""
         like = wanted if self.formula.arity > 1 else ()

@@ -142,7 +142,7 @@ class Definition:
         """Check parameter values. Whatever is not a number is taken for an array."""
         if not self.parameters:
             return Bound(self._formula((), ()), (), ())
-        choices, numeric = self._sort(values)
+        choices, numeric = self._check_values(values)
         scalars = {name: value for name, value in numeric.items() if type(value) is float}
         arrays = tuple([value for name, value in numeric.items() if name not in scalars])
         return Bound(self._formula(choices, tuple(scalars)), arrays, tuple(scalars.values()))
@@ -169,7 +169,7 @@ class Definition:
 
     def trace(self, operands: Sequence[Operand], values: Sequence[object]) -> Value:
         """A call from inside another definition."""
-        choices, numeric = self._sort(values)
+        choices, numeric = self._check_values(values)
         self.is_sealed = True
         return self._call(choices, operands, numeric)
 
@@ -194,7 +194,7 @@ class Definition:
                 return Argument(name, role, default)
         return Argument(name, Role.INPUT if default is parameter.empty else Role.SCALAR, default)
 
-    def _sort(self, values: Sequence[object]) -> tuple[tuple[int, ...], dict[str, Any]]:
+    def _check_values(self, values: Sequence[object]) -> tuple[tuple[int, ...], dict[str, Any]]:
         """(the place of each choice among its members, the other parameters by name)."""
         numeric, scalars = dict[str, Any](), dict[str, float]()
         for (name, role, _, _), value in zip(self.parameters, values, strict=True):

@@ -1,7 +1,5 @@
 """Running a graph with another library's operations, and on the host in float64."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -67,8 +65,8 @@ def interpret(
             return library["round"](*args, current.attr or dtype.stored)
         if current.op == "cold":
             given = dict(zip(current.attr.symbols, args[2:], strict=True))
-            (rare,) = interpret([current.attr.result], library, given, dtype)
-            return library["select"](args[0], rare, args[1])
+            (cold,) = interpret([current.attr.result], library, given, dtype)
+            return library["select"](args[0], cold, args[1])
         name = current.attr.name if current.op == "call" else current.op
         return (library.get(name) or _OPERATORS[name])(*(args or [current.attr]))
 

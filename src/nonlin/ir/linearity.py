@@ -1,7 +1,5 @@
 """Whether a graph is linear in some of its leaves, judged from its operations alone."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from enum import Enum, auto
 

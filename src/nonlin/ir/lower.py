@@ -100,7 +100,7 @@ class Program:
                 case "uniform":
                     is_threshold = self.uniform_nodes[current.attr].op == "threshold"
                     return is_threshold and self.dtype.stored is dtype
-            picked = exact[current.op == "select" :]
+            picked = exact[1:] if current.op == "select" else exact
             return current.op in ("select", "neg", "abs") and all(picked)
 
         return dtype is not MASK and fold([value], step)[0]

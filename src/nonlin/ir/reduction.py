@@ -1,7 +1,5 @@
 """A running sum in two floats, the second of which gathers what rounding takes from the first."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

@@ -5,8 +5,6 @@ The text is JSON. A node is `[op, attr, *places of its arguments]`. A composite 
 `[name, arity, overrides, place of its body, places of its partials]`, with null for a derived one.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Callable, Sequence

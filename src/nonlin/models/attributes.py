@@ -4,8 +4,6 @@ An instance's `forward` is bound to that instance. A library that clones a modul
 `__dict__`, as meta-learning ones do, would otherwise get a clone that runs the original's weights.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 
 from nonlin.frontends.torch.torch_private import REPLICATE

@@ -1,7 +1,5 @@
 """Opening a model that release 0.1 pickled."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from nonlin.models import forwards, patching

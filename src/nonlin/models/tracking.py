@@ -3,8 +3,6 @@
 It also gives a kernel to each activation function that the model calls inline.
 """
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from enum import Enum, auto

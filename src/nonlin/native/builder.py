@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -14,7 +14,7 @@ Number: TypeAlias = "Word | int"
 
 def _arithmetic(method: str) -> Callable[[Word, Number], Word]:
     def apply(self: Word, other: Number) -> Word:
-        return self.f.word(getattr(self.f.builder, method)(self.value, self.f.raw(other)))
+        return Word(self.f, getattr(self.f.builder, method)(self.value, self.f.raw(other)))
 
     return apply
 
@@ -22,8 +22,8 @@ def _arithmetic(method: str) -> Callable[[Word, Number], Word]:
 def _comparison(sign: str) -> Callable[[Word, Number], Word]:
     def apply(self: Word, other: Number) -> Word:
         builder = self.f.builder
-        return self.f.word(
-            builder.zext(builder.icmp_signed(sign, self.value, self.f.raw(other)), WORD)
+        return Word(
+            self.f, builder.zext(builder.icmp_signed(sign, self.value, self.f.raw(other)), WORD)
         )
 
     return apply
@@ -64,7 +64,7 @@ class Word:
         return self + index * 8
 
     def __getitem__(self, index: Number) -> Word:
-        return self.f.word(self.f.builder.load(self.slot(index).pointer()))
+        return Word(self.f, self.f.builder.load(self.slot(index).pointer()))
 
     def __setitem__(self, index: Number, value: Number) -> None:
         self.f.builder.store(self.f.raw(value), self.slot(index).pointer())
@@ -72,10 +72,10 @@ class Word:
     def atomic(self, op: str, index: Number, value: Number) -> Word:
         """Update `self[index]` with "add" or "xchg", and give what it held."""
         pointer = self.slot(index).pointer()
-        return self.f.word(self.f.builder.atomic_rmw(op, pointer, self.f.raw(value), "seq_cst"))
+        return Word(self.f, self.f.builder.atomic_rmw(op, pointer, self.f.raw(value), "seq_cst"))
 
     def atomic_load(self, index: Number) -> Word:
-        return self.f.word(self.f.builder.load_atomic(self.slot(index).pointer(), "seq_cst", 8))
+        return Word(self.f, self.f.builder.load_atomic(self.slot(index).pointer(), "seq_cst", 8))
 
 
 class Variable(Word):
@@ -96,10 +96,7 @@ class Function:
         self.function = ir.Function(module, ir.FunctionType(WORD, [WORD] * arity), name)
         self.function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self.function.append_basic_block())
-        self.args = [self.word(arg) for arg in self.function.args]
-
-    def word(self, value: ir.Value) -> Word:
-        return Word(self, value)
+        self.args = [Word(self, arg) for arg in self.function.args]
 
     def raw(self, number: Number) -> ir.Value:
         return number.value if isinstance(number, Word) else WORD(number)
@@ -119,11 +116,16 @@ class Function:
 
     def stack(self, words: Number) -> Word:
         """Words on the stack, from here until the function returns."""
-        return self.word(self.builder.ptrtoint(self.builder.alloca(WORD, self.raw(words)), WORD))
+        return Word(self, self.builder.ptrtoint(self.builder.alloca(WORD, self.raw(words)), WORD))
+
+    def clear(self, words: Word, count: Number) -> Word:
+        with self.count(0, count) as index:
+            words[index] = 0
+        return words
 
     def choose(self, condition: Word, chosen: Number, other: Number) -> Word:
-        return self.word(
-            self.builder.select(self._test(condition), self.raw(chosen), self.raw(other))
+        return Word(
+            self, self.builder.select(self._test(condition), self.raw(chosen), self.raw(other))
         )
 
     def minimum(self, a: Word, b: Number) -> Word:
@@ -133,10 +135,10 @@ class Function:
         return self.choose(a < 0, a * -1, a)
 
     def constant(self, number: int) -> Word:
-        return self.word(WORD(number))
+        return Word(self, WORD(number))
 
     def address_of(self, callee: Function) -> Word:
-        return self.word(self.builder.ptrtoint(callee.function, WORD))
+        return Word(self, self.builder.ptrtoint(callee.function, WORD))
 
     def call(self, callee: Function | Number, *args: Number) -> Word:
         """Call one of ours, or a C function by address. Words stand for any integer or pointer."""
@@ -145,7 +147,7 @@ class Function:
         else:
             signature = ir.FunctionType(WORD, [WORD] * len(args))
             target = self.builder.inttoptr(self.raw(callee), signature.as_pointer())
-        return self.word(self.builder.call(target, [self.raw(arg) for arg in args]))
+        return Word(self, self.builder.call(target, [self.raw(arg) for arg in args]))
 
     def call_int(self, callee: Number, *args: Number) -> Word:
         """Call a C function that returns an `int`, and so leaves junk in half of the word."""
@@ -162,10 +164,8 @@ class Function:
         with self.when(condition):
             self.leave(result)
 
-    @contextmanager
-    def when(self, condition: Word) -> Iterator[None]:
-        with self.builder.if_then(self._test(condition)):
-            yield
+    def when(self, condition: Word) -> AbstractContextManager[object]:
+        return self.builder.if_then(self._test(condition))  # type: ignore[no-any-return]
 
     @contextmanager
     def repeat(self, condition: Callable[[], Word]) -> Iterator[None]:

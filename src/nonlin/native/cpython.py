@@ -3,8 +3,6 @@
 A ctypes call costs as much as all of a small PyTorch call. A builtin costs next to nothing.
 """
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """LLVM IR text to machine code in this process."""
 
-from __future__ import annotations
-
 import hashlib
 import weakref
 from collections.abc import Callable

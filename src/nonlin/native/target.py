@@ -1,7 +1,5 @@
 """The processor that code is generated for, and the one way into LLVM."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from functools import cache

@@ -12,8 +12,8 @@ from torch.compiler import is_exporting
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from nonlin.core import Activation
+from nonlin.signatures import OPTIONS
 
-_OPTIONS = ("out", "inplace", "where", "dtype")
 _WRITTEN_OUT = (nn.Softsign, nn.Tanhshrink)  # PyTorch has no operator for these
 
 
@@ -52,7 +52,7 @@ def module_class(
 ) -> type[nn.Module]:
     """The module of a built-in, which calls `runs`. It subclasses its namesake, if there is one."""
     base = getattr(nn, name) if has_namesake else nn.Module
-    declared = [p for p in inspect.signature(runs).parameters.values() if p.name not in _OPTIONS]
+    declared = [p for p in inspect.signature(runs).parameters.values() if p.name not in OPTIONS]
     count = 1 if base is not nn.Module else len(runs._definition.inputs)
     inputs, held = declared[:count], declared[count:]
     is_packable = inputs[-1].default is None

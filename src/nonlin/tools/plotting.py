@@ -1,7 +1,5 @@
 """The one style of every plot: a library has one colour, and the legend lies outside the data."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

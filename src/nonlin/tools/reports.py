@@ -1,7 +1,5 @@
 """What the audit and the benchmark share in their output: the transcript, the machine and JSON."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import json
 import math

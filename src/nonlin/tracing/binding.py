@@ -1,14 +1,12 @@
 """A call of PyTorch's or NumPy's on traced values, bound to its entry in the table."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Mapping, Sequence
 from inspect import signature
 
 from nonlin.ir.value import Value, as_real
 from nonlin.tracing import grad_modes
-from nonlin.tracing.spellings import METHODS, NUMPY, TORCH, Table, refuse_out
+from nonlin.tracing.spellings import METHODS, TORCH, Table, refuse_out
 
 FUNCTIONS: Table = METHODS | TORCH
 TENSOR_METHODS: Table = TORCH | METHODS
@@ -23,19 +21,6 @@ _OLDER = {
 }
 
 
-def translate(name: str, /, *args: object, **kwargs: object) -> Value:
-    """What PyTorch's function or operator of this name makes of traced values."""
-    return _call_pytorch(FUNCTIONS, name, args, kwargs)
-
-
-def translate_method(name: str, /, *args: object, **kwargs: object) -> Value:
-    return _call_pytorch(TENSOR_METHODS, name, args, kwargs)
-
-
-def translate_numpy(name: str, /, *args: object, **kwargs: object) -> Value:
-    return _call("NumPy", NUMPY, name, args, kwargs)
-
-
 def unknown(what: str, table: Table) -> str:
     return (
         f"{what} cannot be used in a definition, which sees one element at a time. There is "
@@ -43,9 +28,10 @@ def unknown(what: str, table: Table) -> str:
     )
 
 
-def _call_pytorch(
+def translate(
     table: Table, name: str, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Value:
+    """What PyTorch's function, method or operator of this name makes of traced values."""
     named = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     is_operator = name.startswith("__")
     is_inplace = named.pop("inplace", False) or (name.endswith("_") and not is_operator)
@@ -56,7 +42,7 @@ def _call_pytorch(
         raise TypeError(f"{plain} along a dimension is a reduction; for a bound, write clamp")
     if plain in _OLDER:
         args, named = _from_older_overload(plain, args, named)
-    result = _call("PyTorch", table, plain, args, named)
+    result = call_entry("PyTorch", table, plain, args, named)
     if not is_inplace:
         return result
     target = args[0] if args else named["input"]
@@ -82,8 +68,8 @@ def _from_older_overload(
     return [_traced(bound.pop("input"))], bound
 
 
-def _call(
-    library: str, table: Table, name: str, args: Sequence[object], named: dict[str, object]
+def call_entry(
+    library: str, table: Table, name: str, args: Sequence[object], named: Mapping[str, object]
 ) -> Value:
     if name not in table:
         raise TypeError(unknown(f"{library}'s {name}", table))

@@ -1,7 +1,5 @@
 """PyTorch's rules for which traced values get a gradient: grad mode, detach and in-place writes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 

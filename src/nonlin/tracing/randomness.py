@@ -1,7 +1,5 @@
 """Telling that a user's function draws random numbers, of which a kernel would keep one draw."""
 
-from __future__ import annotations
-
 import inspect
 import pickle
 import random

@@ -1,9 +1,7 @@
 """The class of every traced value: `Value`, with a tensor's methods and other libraries' hooks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, partialmethod
+from functools import partialmethod
 from typing import NoReturn
 
 import numpy as np
@@ -13,13 +11,7 @@ from nonlin.approx import power
 from nonlin.ir.graph import Node
 from nonlin.ir.value import Operand, Value
 from nonlin.tracing import grad_modes, tracer
-from nonlin.tracing.binding import (
-    TENSOR_METHODS,
-    translate,
-    translate_method,
-    translate_numpy,
-    unknown,
-)
+from nonlin.tracing.binding import FUNCTIONS, TENSOR_METHODS, call_entry, translate, unknown
 from nonlin.tracing.spellings import NUMPY, OWN_DTYPE, TORCH
 
 
@@ -40,7 +32,7 @@ class TracedValue(Value):
             return grad_modes.detached_alias(self)
         if name not in TENSOR_METHODS and name.removesuffix("_") not in TENSOR_METHODS:
             raise AttributeError(unknown(f"The attribute {name!r}", TENSOR_METHODS))
-        return partial(translate_method, name, self)
+        return lambda *args, **kwargs: translate(TENSOR_METHODS, name, (self, *args), kwargs)
 
     def __setitem__(self, condition: Value, value: Operand) -> None:
         grad_modes.overwrite(self, ops.where(condition, value, self))
@@ -79,14 +71,14 @@ class TracedValue(Value):
         kwargs: Mapping[str, object] | None = None,
     ) -> Value:
         is_method = getattr(function, "__qualname__", "").startswith("Tensor")
-        call = translate_method if is_method else translate
-        return call(function.__name__, *args, **(kwargs or {}))
+        table = TENSOR_METHODS if is_method else FUNCTIONS
+        return translate(table, function.__name__, args, kwargs or {})
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, /, *args: object, **kwargs: object
     ) -> Value:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return translate_numpy(name, *args, **kwargs)
+        return call_entry("NumPy", NUMPY, name, args, kwargs)
 
     def __array_function__(
         self,
@@ -95,7 +87,7 @@ class TracedValue(Value):
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> Value:
-        return translate_numpy(function.__name__, *args, **kwargs)
+        return call_entry("NumPy", NUMPY, function.__name__, args, kwargs)
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(unknown("Converting to an array", NUMPY))

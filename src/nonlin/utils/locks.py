@@ -6,8 +6,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from traceback import walk_stack
 from typing import Any, TypeVar
 
@@ -63,15 +63,21 @@ def _after_fork() -> None:
         held.close()
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _is_importing() -> bool:
     """Whether another thread is in an import beneath a call of ours, whichever library began it."""
-    collects = gc.isenabled()
-    gc.disable()  # before Python 3.11.9, a collection inside _current_frames can deadlock
-    try:
+    with without_collection():  # before Python 3.11.9, one inside _current_frames can deadlock
         frames = sys._current_frames()
-    finally:
-        if collects:
-            gc.enable()
     del frames[threading.get_ident()]
     for innermost in frames.values():
         in_import = False

@@ -1,7 +1,5 @@
 """Text for people: tables, short numbers and suggested names."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Callable, Collection, Mapping, Sequence
 

@@ -7,7 +7,8 @@ from support.emulation import Emulator, on_cpu
 from support.tools import IS_STRESS, need_module
 
 import nonlin
-from nonlin.backends.source import TARGETS
+from nonlin.backends.cuda.cuda_c import CUDA
+from nonlin.backends.gpu.printer import print_kernels
 from nonlin.dtypes import FLOATS
 from nonlin.frontends.ndarrays import TO_NUMPY, view_of
 from nonlin.frontends.reduction import Reduction
@@ -76,5 +77,5 @@ def test_nvrtc_takes_them(dtype):
     from nonlin.backends.cuda.compiler import compile_for
 
     for program in programs(dtype):
-        image, ptx, log = compile_for(TARGETS["cuda"].source(program), 90, [])
+        image, ptx, log = compile_for(print_kernels(program, CUDA), 90, [])
         assert image.startswith(b"\x7fELF") and "warning" not in log and "atom." not in ptx

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from nonlin.tools.bench.allocator import held_after
-from nonlin.tools.bench.timing import without_collection
+from nonlin.utils.locks import without_collection
 
 OUTPUT_BYTES = 32 * HIDDEN * 4
 

@@ -14,7 +14,9 @@ from nonlin.backends.cpu import Cpu
 from nonlin.backends.cuda import Cuda
 from nonlin.backends.cuda.compiler import compile_for
 from nonlin.backends.cuda.launch import DriverTable
+from nonlin.backends.gpu.printer import print_kernels
 from nonlin.backends.metal import Metal
+from nonlin.backends.metal.msl import METAL
 from nonlin.dtypes import MASK
 from nonlin.frontends import ndarrays
 from nonlin.frontends.fastpath.dispatcher import KernelPlan
@@ -99,7 +101,7 @@ class HostGpu:
 class Emulator(Runner):
     def __init__(self, target, programs, architecture=90):
         self.target, self.programs, self.gpu = target, programs, HostGpu(architecture)
-        sources = list(map(Metal.source, programs)) if target == "metal" else []
+        sources = [print_kernels(each, METAL) for each in programs] if target == "metal" else []
         self.libraries = dict(zip(sources, map(TorchLibrary, build(sources)), strict=True))
         super().__init__(Metal(self.libraries.get) if sources else Cuda(lambda: self.gpu, int))
 

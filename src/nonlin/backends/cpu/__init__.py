@@ -1,7 +1,5 @@
 """CPU vector units, through LLVM."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Sequence
 
@@ -32,11 +30,6 @@ class Cpu:
     def __init__(self, pool: Callable[[], int] = get_num_threads) -> None:
         self._pool = pool
 
-    @staticmethod
-    def source(program: Program) -> str:
-        """The loop that computes. One that looks its results up is of no use without its table."""
-        return emit_loop(program, host())
-
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         arguments = program.encoded_uniforms(scalars)
         found = _tabulated(program)
@@ -65,7 +58,7 @@ def job_of(program: Program) -> tuple[Code, bytes]:
 
 @cached_on_owner
 def _compile(program: Program) -> Code:
-    text = Cpu.source(program)
+    text = emit_loop(program, host())
     if program.sums is None:
         return Code(text, "loop")
     marks = [*(dtype is MASK for dtype in program.input_dtypes), *program.sums]

@@ -1,7 +1,5 @@
 """A vector loop that maps each byte through a table of 256, passed as its arguments."""
 
-from __future__ import annotations
-
 from nonlin.backends.cpu.loop import module_of, wrap_loop
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
 from nonlin.native.target import Target

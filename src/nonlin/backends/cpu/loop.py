@@ -1,7 +1,5 @@
 """A program as one LLVM vector loop over contiguous memory. Tails and strides are not its job."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -206,8 +204,8 @@ def _operation(writer: StorageWriter, compute: DType, current: Node, args: list[
         case "to_bits" | "from_bits":
             return writer.cast("bitcast", args[0], integer if current.op == "to_bits" else real)
         case "cold":
-            rare = partial(_inline, writer, compute, current.attr, args[2:])
-            return writer.cold_branch(args[0], args[1], rare)
+            cold = partial(_inline, writer, compute, current.attr, args[2:])
+            return writer.cold_branch(args[0], args[1], cold)
         case "round":
             return writer.rounded(args[0], current.attr)
     raise NotImplementedError(f"the CPU back end has no {current.op}")

@@ -3,8 +3,6 @@
 A register then holds twice as many elements, and nothing is converted.
 """
 
-from __future__ import annotations
-
 from nonlin.backends.cpu.storage import StorageWriter
 from nonlin.backends.cpu.vectors import Vector
 from nonlin.dtypes import FLOAT32, MASK, DType

@@ -1,14 +1,14 @@
 """Loads and stores, with the conversions between storage and compute types."""
 
-from __future__ import annotations
-
 import math
+from enum import Enum
 
 from nonlin.backends.cpu.vectors import Vector, VectorWriter
 from nonlin.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, DType
 from nonlin.native.target import Target
 
 ELEMENTS = {FLOAT16: "i16", BFLOAT16: "i16", FLOAT32: "float", FLOAT64: "double"}
+_Half = Enum("_Half", "LOW HIGH EITHER")
 
 
 class StorageWriter(VectorWriter):
@@ -47,7 +47,7 @@ class StorageWriter(VectorWriter):
         if dtype is MASK:
             if self.is_paired:
                 value = self.binary(
-                    "icmp slt", self._halves(self.cast("sext", value, "i32"), "any"), 0
+                    "icmp slt", self._halves(self.cast("sext", value, "i32"), _Half.EITHER), 0
                 )
             word = f"i{self.lanes}"
             packed = self.scalar(f"bitcast {value} to {word}")
@@ -129,11 +129,11 @@ class StorageWriter(VectorWriter):
         words = self.cast("bitcast", stored, "i32", self.lanes // 2)
         return self.join(self.binary("shl", words, 16), self.binary("and", words, -1 << 16))
 
-    def _halves(self, bits: Vector, which: str) -> Vector:
-        """The "low", the "high" or "any" half of each paired lane, in the elements' order."""
+    def _halves(self, bits: Vector, which: _Half) -> Vector:
+        """One half of each paired lane, in the elements' order."""
         even, odd = self.split(bits, 2)
-        even = self.binary("lshr", even, 16) if which == "high" else even
-        odd = self.binary("shl", odd, 16) if which == "low" else odd
+        even = self.binary("lshr", even, 16) if which is _Half.HIGH else even
+        odd = self.binary("shl", odd, 16) if which is _Half.LOW else odd
         even, odd = (self.cast("bitcast", half, "i16", self.lanes) for half in (even, odd))
         return self.shuffle(even, [i + i % 2 * self.lanes for i in range(self.lanes)], odd)
 
@@ -148,7 +148,7 @@ class StorageWriter(VectorWriter):
         # fill a register with twice as many elements.
         bits = self.cast("bitcast", value if is_exact else self._with_empty_nans(value), "i32")
         if is_paired:
-            low, high = (self._halves(bits, which) for which in ("low", "high"))
+            low, high = (self._halves(bits, which) for which in (_Half.LOW, _Half.HIGH))
         else:
             halves = self.cast("bitcast", bits, "i16", 2 * self.lanes)
             low, high = (self.shuffle(halves, range(first, halves.lanes, 2)) for first in (0, 1))

@@ -1,7 +1,5 @@
 """How a program is laid over one processor's registers. No choice changes a result but NaN's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,7 +10,8 @@ from nonlin.ir.lower import Program
 from nonlin.native.target import Target
 
 _LONG = 200  # operations. Such a program has enough work in flight with one register
-_FREE = ("input", "flag", "to_bits", "from_bits", "not")
+_COSTS = dict.fromkeys(("input", "flag", "to_bits", "from_bits", "not"), 0)
+_COSTS |= dict.fromkeys(("div", "recip", "sqrt"), 3)
 # By a register's bits: the operations on it that take as long as a load for each of its lanes.
 _TABLE_COST = {128: 13, 256: 16, 512: 32}
 
@@ -44,7 +43,5 @@ def choose(program: Program, target: Target) -> Strategy:
 
 def repays_a_table(replaced: Iterable[Node], target: Target, *, is_stored: bool) -> bool:
     """Whether a load for each element is quicker. A stored entry needs no conversions either."""
-    cost = sum(
-        3 if e.op in ("div", "recip", "sqrt") else e.op not in _FREE for e in replaced if e.varying
-    )
-    return cost + 5 * is_stored >= _TABLE_COST[target.vector_bits]
+    cost = sum(_COSTS.get(node.op, 1) for node in replaced if node.varying)
+    return cost + (5 if is_stored else 0) >= _TABLE_COST[target.vector_bits]

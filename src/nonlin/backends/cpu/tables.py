@@ -3,8 +3,6 @@
 The program's own arithmetic fills the tables, so they have its bits.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from nonlin.backends.cpu.strategy import repays_a_table

@@ -1,7 +1,5 @@
 """Straight-line LLVM IR on vectors."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -38,12 +36,9 @@ class VectorWriter:
         self.lines.append(f"  {name} = {instruction}")
         return name
 
-    def label(self) -> str:
-        return f"b{len(self.lines)}"
-
-    def cold_branch(self, condition: Vector, usual: Vector, rare: Callable[[], Vector]) -> Vector:
+    def cold_branch(self, condition: Vector, usual: Vector, cold: Callable[[], Vector]) -> Vector:
         """A select whose chosen side is worked out only if some lane wants it."""
-        label = self.label()
+        label = f"b{len(self.lines)}"
         self.lines += [f"  br label %{label}", f"{label}:"]
         self.declarations.add(
             f"declare i1 @llvm.vector.reduce.or.v{self.lanes}i1({condition.type})"
@@ -51,14 +46,14 @@ class VectorWriter:
         self.declarations.add('!0 = !{!"branch_weights", i32 1, i32 100000}')
         wanted = self.scalar(f"call i1 @llvm.vector.reduce.or.v{self.lanes}i1({condition})")
         self.lines += [
-            f"  br i1 {wanted}, label %{label}.rare, label %{label}.on, !prof !0",
-            f"{label}.rare:",
+            f"  br i1 {wanted}, label %{label}.cold, label %{label}.on, !prof !0",
+            f"{label}.cold:",
         ]
-        mixed = self.select(condition, rare(), usual)
+        mixed = self.select(condition, cold(), usual)
         self.lines += [f"  br label %{label}.on", f"{label}.on:"]
         return self.emit(
             usual.element,
-            f"phi {usual.type} [{usual.name}, %{label}], [{mixed.name}, %{label}.rare]",
+            f"phi {usual.type} [{usual.name}, %{label}], [{mixed.name}, %{label}.cold]",
         )
 
     def emit(self, element: str, instruction: str) -> Vector:

@@ -1,7 +1,5 @@
 """Handlers for XLA's foreign function interface, which run a kernel on contiguous buffers."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """NVIDIA GPUs: CUDA C++, compiled by NVRTC and launched through the driver."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from nonlin.backends.cuda.cuda_c import CUDA
@@ -20,10 +18,6 @@ class Cuda:
     def __init__(self, device: Callable[[], Device], stream: Callable[[], int]) -> None:
         self._device, self._stream = device, stream
 
-    @staticmethod
-    def source(program: Program) -> str:
-        return print_kernels(program, CUDA)
-
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         device, uniforms = self._device(), program.encoded_uniforms(scalars)
         functions = _functions(program, device)
@@ -33,4 +27,4 @@ class Cuda:
 @cached_on_owner
 def _functions(program: Program, device: Device) -> list[int]:
     names = [signature.kernel_name(program, kernel) for kernel in signature.kernels(program)]
-    return device.load(Cuda.source(program), names)
+    return device.load(print_kernels(program, CUDA), names)

@@ -3,8 +3,6 @@
 Any process may write or delete an entry at any time. Whatever goes wrong only costs a compile.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """Calls into NVRTC and the driver, with every status checked."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Callable

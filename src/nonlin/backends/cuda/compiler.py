@@ -1,7 +1,5 @@
 """CUDA C++ to a loadable image. This needs NVRTC, but neither a driver nor a GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """CUDA C++ that needs no header and no compiler option."""
 
-from __future__ import annotations
-
 from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.element import bfloat16_by_integers, scalar_parameters

@@ -1,7 +1,5 @@
 """Native code from a launch's loops to the driver. Nothing here allocates or synchronises."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum

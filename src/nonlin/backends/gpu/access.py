@@ -1,7 +1,5 @@
 """C helpers that move a group of elements, and that find an element in a strided array."""
 
-from __future__ import annotations
-
 from string import Template
 
 from nonlin.backends.gpu import signature

@@ -1,7 +1,5 @@
 """The few things in which one GPU language differs from the other."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """One element's arithmetic as a C function, from stored inputs to stored results."""
 
-from __future__ import annotations
-
 import math
 import sys
 from functools import partial

@@ -1,7 +1,5 @@
 """How elements are shared among threads."""
 
-from __future__ import annotations
-
 from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.signature import Kernel
 from nonlin.ir.lower import Program

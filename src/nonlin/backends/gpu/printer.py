@@ -1,7 +1,5 @@
 """A program as the complete text of its GPU kernels."""
 
-from __future__ import annotations
-
 import re
 
 from nonlin.backends.gpu import grid, signature

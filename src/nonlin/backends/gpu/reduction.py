@@ -1,7 +1,5 @@
 """The body of a summing kernel. A thread keeps its own sums, so threads still never cooperate."""
 
-from __future__ import annotations
-
 from nonlin.backends.gpu import signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.element import narrowed, routine_function, scalar_parameters

@@ -1,7 +1,5 @@
 """The names and types by which a program's kernels are known."""
 
-from __future__ import annotations
-
 import re
 from enum import StrEnum, auto
 from typing import NamedTuple

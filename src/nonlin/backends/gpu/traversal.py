@@ -1,7 +1,5 @@
 """The bodies of the two kernels: which elements a thread takes. Threads never cooperate."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from textwrap import indent
 

@@ -1,7 +1,5 @@
 """Apple GPUs: Metal, launched through a library like that of `torch.mps.compile_shader`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,10 +25,6 @@ class Metal:
     def __init__(self, compile_shader: Callable[[str], object]) -> None:
         self.compile_shader = compile_shader
 
-    @staticmethod
-    def source(program: Program) -> str:
-        return print_kernels(program, METAL)
-
     def load(self, program: Program, scalars: Sequence[float]) -> Launch:
         uniforms = program.uniforms(scalars)
         with _lock:
@@ -44,7 +38,8 @@ class Metal:
             layout, count = _layout(loops), loops.elements
             if len(layout) > capacity:
                 raise grid.too_deep(program, len(loops.shape))
-            name, lists = list(kernels)[-bool(layout)], list(filter(None, (layout, uniforms)))
+            name = list(kernels)[-1 if layout else 0]
+            lists = [words for words in (layout, uniforms) if words]
             total = -(-count // per_tile[name]) * grid.TILE
             for first in range(0, total, MAX_THREADS):
                 threads = min(MAX_THREADS, total - first)
@@ -58,7 +53,7 @@ class Metal:
 @cached_on_owner
 def _compile(program: Program, metal: Metal) -> tuple[object, dict[signature.Kernel, Any]]:
     """The library, which must stay alive, and its kernels."""
-    source = Metal.source(program)
+    source = print_kernels(program, METAL)
     try:
         library = metal.compile_shader(source)
         names = {kind: signature.kernel_name(program, kind) for kind in signature.kernels(program)}

@@ -1,7 +1,5 @@
 """An entry point for MLX, whose arrays have no strides yet when the kernel is chosen."""
 
-from __future__ import annotations
-
 from nonlin.backends.gpu import signature
 from nonlin.backends.metal.msl import check_buffers, scalar_arguments
 from nonlin.ir.lower import Program

@@ -1,7 +1,5 @@
 """Metal with safe maths and no contraction, in version 3.0 of the language."""
 
-from __future__ import annotations
-
 from nonlin.backends.gpu import grid, signature
 from nonlin.backends.gpu.dialect import Dialect
 from nonlin.backends.gpu.element import bfloat16_by_integers

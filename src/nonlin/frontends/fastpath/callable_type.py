@@ -5,8 +5,6 @@ class with a `tp_call` slot would not do: a subclass inherits that only if it ha
 Python, and Dynamo traces no other kind.
 """
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import c_char_p, c_int, c_ssize_t, c_void_p, py_object
 from typing import TypeVar

@@ -13,7 +13,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -28,6 +28,8 @@ from nonlin.backends.loops import (
 from nonlin.backends.protocol import Launch
 from nonlin.dtypes import DType
 from nonlin.frontends.fastpath.overlap import define_is_safe
+from nonlin.frontends.task import Task
+from nonlin.ir.definition import Definition
 from nonlin.native.builder import Function, Word
 from nonlin.native.cpython import OBJECT_HEAD, Python, builtin, forever
 from nonlin.native.jit import compile_for_the_process, for_the_process
@@ -45,7 +47,7 @@ CONSTANTS: set[type] = {type}
 class Depth(IntEnum):
     """The amount that a reader is to find out about an array."""
 
-    FRESH = 0  # where the elements lie
+    LAYOUT = 0  # where the elements lie
     MEMORY = 1  # also whether its values are just what lies there
     GRADIENT = 2  # also whether a gradient is wanted
 
@@ -78,19 +80,13 @@ class KernelPlan(NamedTuple):
         allocate: Callable[..., tuple[object, ...]] | None = None,
         model: int = -1,
     ) -> KernelPlan:
-        """Where input `model` has the full shape, `empty_like` will do for every output."""
+        """Make a plan. Where input `model` has the full shape, every output is `empty_like` it."""
         words = [len(outputs), model, *(dtype.size for dtype in (*inputs, *outputs))]
         return cls(struct.pack(f"{len(words)}q", *words), launch, allocate)
 
 
 # Otherwise a plan is a function of `(out, *arrays)`, which gives the outputs or None to decline.
 Plan: TypeAlias = KernelPlan | Callable[..., Sequence[A] | None]
-
-
-class PlanOwner(Protocol):
-    """A definition or a task, which holds the cache of its plans so that they are freed with it."""
-
-    plans: dict[Hashable, object]
 
 
 _OUTPUTS, _MODEL, _SIZES = range(3)  # of a plan's words
@@ -106,14 +102,14 @@ def make_dispatcher(
     may_cache: Callable[[], bool] = lambda: True,
     is_public: bool = False,
 ) -> Dispatcher[A]:
-    """A dispatcher gives a tuple of outputs, or if it is public, the first of them.
+    """Make a dispatcher. It gives a tuple of outputs, or if it is public, the first of them.
 
     `build_plan` gets the call's own arguments at a cache miss, and may give None to decline them.
     An owner may also be a `KernelPlan` itself. `claim(out)` is told before a caller's destination
     is written, and may refuse.
     """
 
-    def on_miss(key: Hashable, owner: PlanOwner, *call: object) -> object:
+    def on_miss(key: Hashable, owner: Definition | Task, *call: object) -> object:
         plan = build_plan(owner, *call)
         return remember(owner.plans, key, plan) if may_cache() else plan
 
@@ -296,7 +292,7 @@ def _define_run(
     with f.count(inputs, total) as index:
         output = operands[index] = outputs[index - inputs]
         view = views[index] = f.stack(settings[_VIEW_WORDS])
-        f.leave_if(f.call(settings[_READ], output, view, Depth.FRESH).equals(0))
+        f.leave_if(f.call(settings[_READ], output, view, Depth.LAYOUT).equals(0))
     lead = views[inputs]
     with f.count(0, total) as index, f.when(sizes[index]):
         f.leave_if(f.call(fits, views[index], lead).equals(0))

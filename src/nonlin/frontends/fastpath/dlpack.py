@@ -1,7 +1,5 @@
 """Reading an array through DLPack's C exchange table, which describes it without owning it."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
@@ -47,7 +45,7 @@ def _from_python(describe: Describe) -> Callable[[object, int], bool]:
 
 
 def is_on_cpu(view: Word) -> Word:
-    """A view that Python described never is."""
+    """Whether DLPack gave the CPU as its device. A view that Python described never has it."""
     return (view[ViewField.OWN + _DEVICE] & 0xFFFFFFFF).equals(_CPU)
 
 

@@ -1,6 +1,4 @@
-"""A quick proof that a destination may be written. `layout.check_destination` settles the rest."""
-
-from __future__ import annotations
+"""A quick proof that a destination may be written. `layout.check_destination` decides the rest."""
 
 from llvmlite import ir
 

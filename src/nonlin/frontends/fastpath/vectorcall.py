@@ -4,8 +4,6 @@ It binds the arguments, and tries the dispatcher for the first one's type. Whate
 goes to `__call__`, which is also all that `inspect` and Dynamo ever see.
 """
 
-from __future__ import annotations
-
 import inspect
 import struct
 from collections.abc import Mapping
@@ -37,7 +35,7 @@ def enable_fast_path(
 
 
 def _binding(definition: Definition) -> tuple[bytes, dict[str, bytes], list[object]]:
-    """The places are a dispatcher's arguments, its optional dtype, and options that it lacks."""
+    """Map the signature to places: a dispatcher's arguments, any dtype, and other options."""
     parameters = inspect.signature(definition.caller).parameters
     own = [param.name for param in (*definition.inputs, *definition.parameters)]
     passed = ["", "out", "inplace", next(iter(parameters)), *own[1:]]

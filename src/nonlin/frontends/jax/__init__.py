@@ -12,12 +12,9 @@ from jax import Array
 from nonlin.backends.layout import Ints, broadcast_axes
 from nonlin.dtypes import FLOAT64, FLOATS, DType
 from nonlin.frontends.base import Frontend, sum_terms
-from nonlin.frontends.jax.lowering import describe_path
 from nonlin.frontends.jax.primitive import evaluate_p, made_alike
 from nonlin.frontends.request import Request
 from nonlin.frontends.task import Task
-
-__all__ = ["FRONTEND", "describe_path"]
 
 
 class JaxFrontend(Frontend[Array]):

@@ -35,12 +35,6 @@ _RENAMED = {"sigmoid": jax.lax.logistic, "rint": jnp.rint, "log2": jnp.log2, "lo
 _ffi_targets: dict[str, None] = {}  # XLA refuses to register a name twice
 
 
-def describe_path() -> str:
-    if jax_private.has_known_ffi():
-        return "CPU kernels through jax.ffi; under jit, XLA fuses the cheap functions itself"
-    return "falls back to jax.numpy operations"
-
-
 def numbers_of(task: Task, arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """(a kernel's arguments, the fallback's constants). Neither is empty."""
     program, compute = task.program(_dtypes(arrays)), task.dtype.compute

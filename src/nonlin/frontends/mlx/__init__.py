@@ -67,26 +67,22 @@ def _differentiable(task: Task) -> Callable[..., Arrays]:
         lambda *arrays: tuple(values(task, list(map(mx.stop_gradient, arrays))))
     )
 
-    def derived(task: Task, arrays: list[mx.array]) -> tuple[mx.array, ...]:
-        return tuple(FRONTEND.evaluate(task, arrays))
-
     def vjp(primals: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         arrays = _listed(primals)
         formula = task.formula.vjp(tuple(range(len(arrays))))
         backward = task.derive(formula, [FROM_MLX[array.dtype] for array in arrays])
-        return derived(backward, [*arrays, *_listed(cotangents)])
+        return tuple(FRONTEND.evaluate(backward, [*arrays, *_listed(cotangents)]))
 
     def jvp(primals: Arrays, tangents: Arrays) -> Arrays:
         given = {at: dx for at, dx in enumerate(_listed(tangents)) if dx is not None}
         forward = task.derive(task.formula.jvp(tuple(given)), task.output_dtypes)
-        return derived(forward, [*_listed(primals), *given.values()])
+        return tuple(FRONTEND.evaluate(forward, [*_listed(primals), *given.values()]))
 
     def vmap(inputs: Arrays, axes: Any) -> tuple[Arrays, Ints]:
         pairs = zip(_listed(inputs), _listed(axes), strict=True)
-        outputs = derived(
-            task, [x if axis is None else mx.moveaxis(x, axis, 0) for x, axis in pairs]
-        )
-        return outputs, (0,) * len(outputs)
+        moved = [x if axis is None else mx.moveaxis(x, axis, 0) for x, axis in pairs]
+        outputs = FRONTEND.evaluate(task, moved)
+        return tuple(outputs), (0,) * len(outputs)
 
     function.vjp(vjp)
     function.jvp(jvp)

@@ -1,7 +1,5 @@
 """NumPy arrays, and whatever NumPy can read as one: lists, scalars and memory maps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where pandas and xarray need more than their ufunc overrides do, to pair elements by label."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

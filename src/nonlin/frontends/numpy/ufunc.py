@@ -4,8 +4,6 @@ NumPy's own ufunc type would feed a kernel one row at a time, on one core, and c
 with its parameters. So we speak its protocols, `__array_ufunc__` and `__array_wrap__`.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce

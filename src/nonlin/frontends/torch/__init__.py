@@ -1,7 +1,5 @@
 """PyTorch tensors: kernels where there is plain memory, and the graph for whatever traces it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -71,8 +69,8 @@ def _claim(out: Tensor) -> bool:
 def _unless_autocast(
     device: str, plan: Plan[Tensor], out: None, *tensors: Tensor
 ) -> Sequence[Tensor] | None:
-    """The cache key does not say whether autocast is on."""
-    return None if torch.is_autocast_enabled(device) else kernels.launch(plan, tensors)
+    """Run a cached plan, or decline under autocast, which the cache key leaves out."""
+    return None if torch.is_autocast_enabled(device) else kernels.run_plan(plan, tensors)
 
 
 FRONTEND = TorchFrontend()

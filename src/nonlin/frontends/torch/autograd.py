@@ -1,4 +1,4 @@
-"""Any task on any tensors, differentiable to any order and under every transform.
+"""The autograd nodes that make a task differentiable, to any order and under every transform.
 
 `choose_plan` puts an autograd node, if one is needed, above the route that `routing.py` chose. The
 fast path caches that plan.
@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from nonlin.backends import layout
 from nonlin.frontends.base import halves
-from nonlin.frontends.fastpath.dispatcher import Plan
+from nonlin.frontends.fastpath.dispatcher import KernelPlan, Plan
 from nonlin.frontends.task import Task
 from nonlin.frontends.torch import fallback, kernels, masks, memory, operator
 from nonlin.frontends.torch import torch_private as private
@@ -37,10 +37,11 @@ Gradients: TypeAlias = tuple[Tensor | None, ...]
 def evaluate(task: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if outputs := fast_path()(task, None, False, *tensors):
         return outputs
-    return kernels.launch(choose_plan(task, tensors), tensors)[: len(task.output_dtypes)]
+    return kernels.run_plan(choose_plan(task, tensors), tensors)[: len(task.output_dtypes)]
 
 
 def choose_plan(task: Task, tensors: Sequence[Tensor]) -> Plan[Tensor]:
+    """Choose the route of a call that makes new outputs, and the node above it."""
     route = choose_route(tensors, task.formula)
     if route is Route.EXPORT:
         return lambda _, *tensors: fallback.evaluate_for_export(task, tensors)
@@ -60,8 +61,8 @@ def training_plan(
 
     No dispatch mode has a say in it, since a checkpoint must save the same in both of its passes.
     """
-    is_forward = len(task.output_dtypes) == 1 and not task.like
-    if not (is_forward and route in (Route.KERNEL, Route.OPERATOR) and needs_gradient(tensors)):
+    has_one_output = len(task.output_dtypes) == 1 and not task.like
+    if not (has_one_output and route in (Route.KERNEL, Route.OPERATOR) and needs_gradient(tensors)):
         return None
     if _may_have_tangent(tensors) or (private.in_functorch() and not private.outside_functorch):
         return None
@@ -75,8 +76,8 @@ def training_plan(
 def evaluate_into(task: Task, tensors: Sequence[Tensor], out: Tensor) -> None:
     """Write the one output. If a gradient is needed, `out` is the first of the tensors."""
     plan = choose_plan_into(task, tensors, out)
-    if plan and not callable(plan):
-        kernels.launch(plan, tensors, [out])
+    if isinstance(plan, KernelPlan):
+        kernels.run_plan(plan, tensors, [out])
         torch.autograd.graph.increment_version(out)
     elif not (plan and plan(out, *tensors)):
         # Backward may need what is about to be overwritten. A compiler drops a needless copy.
@@ -88,7 +89,7 @@ def evaluate_into(task: Task, tensors: Sequence[Tensor], out: Tensor) -> None:
 
 
 def choose_plan_into(task: Task, tensors: Sequence[Tensor], out: Tensor) -> Plan[Tensor] | None:
-    """None if the result must be computed apart, and copied."""
+    """Choose the plan of a call that writes `out`. None if the result must be copied there."""
     if choose_route([*tensors, out]) is not Route.KERNEL:
         return None
     if not needs_gradient(tensors):
@@ -98,7 +99,7 @@ def choose_plan_into(task: Task, tensors: Sequence[Tensor], out: Tensor) -> Plan
 
 
 def _overwrite(plan: AutogradPlan, out: Tensor, *tensors: Tensor) -> Sequence[Tensor] | None:
-    """None unless an autograd.Function may overwrite `out` with no more checks."""
+    """Overwrite `out` inside an autograd node, or give None if that needs more checks."""
     is_view = private.base_of(out) is not out
     if is_view or (out.is_leaf and out.requires_grad) or out.is_inference():
         return None
@@ -122,7 +123,7 @@ def packed_gradient(task: Task, tensors: Sequence[Tensor], packed: Tensor, axis:
 
 
 def _may_have_tangent(tensors: Sequence[Tensor]) -> bool:
-    """A compiler's tensors may carry tangents although no transform is to be seen."""
+    """Whether forward mode may be on. A compiler's tensors do not show their tangents."""
     return any(type(tensor) in private.TRACED for tensor in tensors) or has_tangent(tensors)
 
 
@@ -177,24 +178,24 @@ class MaskedActivation(torch.autograd.Function):
             result, mask = kernels.run(task, tensors, [out, memory.empty_like(out, torch.uint8)])
         link, shape = result.new_empty(0), result.shape
         wanted = [tensors[index].shape for index in plan.wanted] if len(tensors) > 1 else ()
-        sums = wanted if wanted.count(shape) < len(wanted) else ()
-        ctx.state = plan, shape, result.stride(), sums
+        sum_shapes = wanted if wanted.count(shape) < len(wanted) else ()
+        ctx.state = plan, shape, result.stride(), sum_shapes
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(mask, link)
         return result, link
 
     @staticmethod
     def backward(ctx: Context, grad_output: Tensor | None, grad_link: Tensor | None) -> Gradients:
-        plan, shape, strides, sums = ctx.state
+        plan, shape, strides, sum_shapes = ctx.state
         if grad_output is None:
             zeros = None if grad_link is None else grad_link.new_zeros(shape)
             return None, None, *plan.spread([zeros] * len(plan.wanted))
         task, (mask, link) = plan.backward, ctx.saved_tensors
-        gradients = masks.run_backward(task, mask, grad_output, shape, strides, sums)
+        gradients = masks.run_backward(task, mask, grad_output, shape, strides, sum_shapes)
         if gradients is None:
             flags = masks.unpack(mask, shape, strides).to(grad_output.dtype)
-            if sums:  # autograd then sums and casts the terms
-                task = task.terms([own != shape for own in sums])
+            if sum_shapes:  # autograd then sums and casts the terms
+                task = task.terms([own != shape for own in sum_shapes])
             # Subtracting +0 changes no bit, not even the sign of a zero.
             gradients = [term - link.sum() for term in evaluate(task, [flags, grad_output])]
         return None, None, *(gradients if plan.needs_all else plan.spread(gradients))
@@ -205,7 +206,7 @@ _apply_masked = private.bare_apply(MaskedActivation)
 
 
 class TransformedActivation(PlainActivation):
-    """The same node, in the slower form that torch.func, forward mode and compilers need."""
+    """The node that saves its inputs, in the form that transforms and compilers need."""
 
     @staticmethod
     def forward(task: Task, out: None, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]

@@ -1,7 +1,5 @@
 """What a differentiable call saves, and the tasks of its forward and backward passes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor

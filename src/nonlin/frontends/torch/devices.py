@@ -1,9 +1,8 @@
 """The back end of each device. A GPU gets one once it has passed its probe."""
 
-from __future__ import annotations
-
 import os
 import warnings
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -16,8 +15,10 @@ from nonlin.backends.cuda.device import get_device
 from nonlin.backends.metal import Metal
 from nonlin.backends.protocol import Backend
 from nonlin.frontends import probe
+from nonlin.frontends.fastpath.dispatcher import KernelPlan, make_dispatcher
+from nonlin.frontends.task import Task
 from nonlin.frontends.torch import memory, torch_private
-from nonlin.utils.errors import MissingExtraError
+from nonlin.utils.errors import KernelError, MissingExtraError
 from nonlin.utils.locks import on_own_thread
 
 parallel_for = torch_private.PARALLEL_FOR
@@ -54,7 +55,7 @@ def backend_or_reason(device: torch.device) -> Backend | str:
         if _is_capturing(device):  # the probe waits for its results, which a capture forbids
             _unprobed.add(device)
             return found
-        run = probe.on_backend(found, memory.native().reader, partial(_upload, device), _download)
+        run = partial(_run_probe, found, device)
         fault = on_own_thread(partial(probe.find_fault, run))
         found = f"the kernels failed their check: {fault}" if fault else found
         if fault and decisions.setdefault(device, found) is found:
@@ -81,8 +82,18 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _download(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.cpu().view(torch.uint8).numpy()
+def _run_probe(
+    backend: Backend, device: torch.device, task: Task, arrays: Sequence[np.ndarray], columns: slice
+) -> list[np.ndarray]:
+    launch = backend.load(task.program(probe.DTYPES), task.scalars)
+    plan = KernelPlan.of(launch, probe.DTYPES, probe.DTYPES)
+    inputs = [_upload(device, array)[:, columns] for array in arrays]
+    outputs = tuple(_upload(device, np.zeros_like(array[:, columns])) for array in arrays)
+    reader = memory.native().reader._replace(is_unobserved=0)
+    if not make_dispatcher(reader)(plan, outputs, False, *inputs):
+        raise KernelError("its arrays could not be read")
+    pairs = zip(outputs, arrays, strict=True)
+    return [y.cpu().view(torch.uint8).numpy().view(x.dtype) for y, x in pairs]
 
 
 def _upload(device: torch.device, array: np.ndarray) -> torch.Tensor:

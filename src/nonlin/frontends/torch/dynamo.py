@@ -1,7 +1,5 @@
 """The one call that Dynamo records. AOTAutograd then runs it on fake tensors, as plain Python."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -45,7 +43,7 @@ def opaque(action: str, name: str, *fields: object) -> object:
 
 
 def _specialize(value: object) -> Any:
-    """Parameters are worked on in float64 on the host, so the graph is specialised to them."""
+    """Fix symbolic numbers, since parameters are worked on in float64 on the host."""
     if isinstance(value, tuple):
         return tuple(map(_specialize, value))
     if isinstance(value, torch.SymInt):
@@ -55,6 +53,6 @@ def _specialize(value: object) -> Any:
 
 @cache
 def _source_digest() -> str:
-    """Of nonlin itself, which decides what a definition becomes."""
+    """A digest of nonlin's source, which decides what a definition becomes."""
     files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return digest(repr([file.read_bytes() for file in files]))

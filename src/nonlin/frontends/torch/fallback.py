@@ -1,7 +1,5 @@
 """A task as PyTorch's own operations: for tracers, compilers and devices with no kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Launching a task's kernels on tensors, out of the sight of autograd, modes and tracers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -25,13 +23,13 @@ def can_read(tensors: Sequence[Tensor]) -> bool:
 
 def run(task: Task, inputs: Sequence[Tensor], outputs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
     """Launch with no checks. The caller handles autograd and modes, and validates `outputs`."""
-    return launch(plan_for(task, inputs), inputs, outputs)
+    return run_plan(plan_for(task, inputs), inputs, outputs)
 
 
-def launch(
+def run_plan(
     plan: Plan[Tensor], inputs: Sequence[Tensor], outputs: Sequence[Tensor] = ()
 ) -> Sequence[Tensor]:
-    """The same, for a plan that has been chosen."""
+    """Run a plan that has been chosen for these tensors."""
     if isinstance(plan, KernelPlan):
         written = _launcher()(plan, tuple(outputs) or None, False, *inputs)
     else:
@@ -47,7 +45,7 @@ def _launcher() -> Dispatcher[Tensor]:
 
 
 def plan_for(task: Task, tensors: Sequence[Tensor]) -> Plan[Tensor]:
-    """A uint8 tensor is a mask: one bit for each element of the first output, in memory order."""
+    """The plan of the kernel route. A uint8 tensor is a mask, in the output's memory order."""
     device = tensors[0].device
     if any(tensor.device != device for tensor in tensors[1:]):
         raise RuntimeError(f"{task.formula.name}: its tensors are not all on {device}")
@@ -60,7 +58,7 @@ def plan_for(task: Task, tensors: Sequence[Tensor]) -> Plan[Tensor]:
 
 @cached_on_owner
 def _elementwise_plan(task: Task, backend: Backend, dtypes: tuple[DType, ...]) -> KernelPlan:
-    first = int(dtypes[0] is MASK)
+    first = 1 if dtypes[0] is MASK else 0  # of the inputs that have a shape
     return KernelPlan.of(
         backend.load(task.program(dtypes), task.scalars),
         dtypes,
@@ -73,7 +71,7 @@ def _elementwise_plan(task: Task, backend: Backend, dtypes: tuple[DType, ...]) -
 def _run_gradients(
     task: Task, backend: Backend, dtypes: tuple[DType, ...], out: None, *tensors: Tensor
 ) -> Sequence[Tensor] | None:
-    """Only the shapes of a call tell whether a gradient is a sum."""
+    """Run a task with `like`. Only the shapes of a call tell whether a gradient is a sum."""
     shape = shape_of(task.formula.name, tensors)
     if all(tensors[index].shape == shape for index in task.like):
         return _launcher()(_elementwise_plan(task, backend, dtypes), out, False, *tensors)

@@ -1,7 +1,5 @@
 """One-bit masks: read by a kernel, or written and read by operators that a mode can see."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Tensors as raw memory: how the native dispatcher reads them, and how outputs are allocated."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -66,31 +64,31 @@ def native() -> NativeTorch:
 
 
 def _define_read(module: ir.Module) -> Function:
-    """DLPack refuses what has no strided storage: sparse, nested, quantized and wrapped tensors."""
+    """Define `Reader.read`. DLPack refuses sparse, nested, quantized and wrapped tensors."""
     f = Function(module, "read", 3)
     py, (tensor, view, depth) = Python(f), f.args
     f.leave_if(py.has_type(tensor, Tensor, torch.nn.Parameter).equals(0))
     with f.when(f.constant(ctypes.addressof(has_met_quantized))[0]):
         f.leave_if(py.is_true(py.PyObject_GetAttr(tensor, forever("is_quantized"))))
-    kind = dlpack.read(f, private.exchange_table, _describe, tensor, view)
+    key = dlpack.read(f, private.exchange_table, _describe, tensor, view)
     address = view[ViewField.ADDRESS]
-    f.leave_if(depth.equals(Depth.FRESH) & address.differs(0), kind)
+    f.leave_if(depth.equals(Depth.LAYOUT) & address.differs(0), key)
     # With no memory behind it, a tensor's address is just its offset.
     with f.when(address < 1 << 40), f.when(elements_of(f, view)):
         offset = py.as_word(py.call(forever(Tensor.storage_offset), tensor))
         f.leave_if(address <= offset * view[ViewField.SCALE])
     f.leave_if(py.is_true(py.call(forever(Tensor.is_neg), tensor)))
-    f.leave_if(depth < Depth.GRADIENT, kind)
-    f.leave_if(py.is_true(py.PyObject_GetAttr(tensor, forever("requires_grad"))).equals(0), kind)
+    f.leave_if(depth < Depth.GRADIENT, key)
+    f.leave_if(py.is_true(py.PyObject_GetAttr(tensor, forever("requires_grad"))).equals(0), key)
     # To torch.func a plain tensor is a constant, but the way to autograd is not the same.
     f.leave_if(py.PyErr_Occurred())
     f.leave_if(py.is_true(py.call(forever(private.in_functorch))))
-    f.leave(kind | py.is_true(py.call(forever(torch.is_grad_enabled))) << 2)
+    f.leave(key | py.is_true(py.call(forever(torch.is_grad_enabled))) << 2)
     return f
 
 
 def _define_empty_like(module: ir.Module) -> None:
-    """On the CPU, PyTorch's C interface makes the same tensor in a third of the time."""
+    """Define `Reader.empty_like`. On the CPU, PyTorch's C interface takes a third of the time."""
     f = Function(module, "empty_like", 3)
     py, (tensor, view, is_mask), words = Python(f), f.args, f.stack(3)
     is_large = elements_of(f, view) * view[ViewField.SCALE] >= pages.WORTHWHILE
@@ -134,7 +132,7 @@ def empty_like(model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def empty_outputs(task: Task, tensors: Sequence[Tensor], shape: Ints | None = None) -> list[Tensor]:
-    """In the memory order of the first tensor that has the full shape, unless they are sums."""
+    """Allocate the outputs, in the order of the first full-shaped tensor unless they are sums."""
     shape = shape or shape_of(task.formula.name, tensors)
     full = [tensor for tensor in tensors if tensor.shape == shape]
     model = full[0] if full else tensors[0].new_empty(()).expand(shape)

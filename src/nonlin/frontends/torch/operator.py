@@ -3,8 +3,6 @@
 It holds its formula as text, so a graph needs nothing of the activation or process that made it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Tables on 8-bit tensors, and PyTorch's own quantized tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -31,7 +29,7 @@ def look_up(table: np.ndarray, integers: Tensor, out: Tensor | None) -> Tensor:
     else:
         torch.autograd.graph.increment_version(out)
     plan = KernelPlan.of(devices.CPU.load_table(table.tobytes()), [BYTE], [BYTE])
-    kernels.launch(plan, [integers], [out])
+    kernels.run_plan(plan, [integers], [out])
     return out
 
 

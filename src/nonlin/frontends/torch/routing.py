@@ -1,7 +1,5 @@
 """The one decision of a PyTorch call: a kernel, the custom operator, or the fallback."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cache
@@ -23,10 +21,11 @@ class Route(Enum):
     KERNEL = auto()  # a launch on the tensors' memory, which nothing in PyTorch sees
     OPERATOR = auto()  # the same launch inside an operator, for a dispatch mode or a compiler
     FALLBACK = auto()  # PyTorch's own operators
-    EXPORT = auto()  # the fallback with no autograd node of ours, so PyTorch differentiates it
+    EXPORT = auto()  # the fallback, for a recording that cannot hold an autograd node of ours
 
 
 def choose_route(tensors: Sequence[Tensor], formula: Formula | None = None) -> Route:
+    """Choose how to compute on these tensors now. The formula matters only to a compiler."""
     has_kernels = kernels.can_read(tensors)
     # A tracer that met a raw pointer would record an allocation and nothing else.
     if has_kernels and memory.native().is_unobserved() and not private.in_functorch():
@@ -40,8 +39,8 @@ def choose_route(tensors: Sequence[Tensor], formula: Formula | None = None) -> R
     elif not has_kernels or private.in_functorch() or has_tangent(tensors):
         return Route.EXPORT
     # Under a compiler, a kernel pays only where arithmetic, not memory, is the cost.
-    is_compiled = all(type(t) in private.TRACED and t.device.type == "cpu" for t in tensors)
-    if has_kernels or (is_compiled and formula and formula.is_transcendental):
+    is_traced_on_cpu = all(type(t) in private.TRACED and t.device.type == "cpu" for t in tensors)
+    if has_kernels or (is_traced_on_cpu and formula and formula.is_transcendental):
         return Route.OPERATOR
     return Route.FALLBACK
 
@@ -64,8 +63,8 @@ def fast_path() -> Dispatcher[Tensor]:
     """The dispatcher of tasks. It takes those that go straight to a kernel, with no gradient."""
 
     def build_plan(task: Task, out: object, inplace: bool, *tensors: Tensor) -> Plan[Tensor] | None:
-        is_direct = choose_route(tensors) is Route.KERNEL and not needs_gradient(tensors)
-        return kernels.plan_for(task, tensors) if is_direct else None
+        is_bare_kernel = choose_route(tensors) is Route.KERNEL and not needs_gradient(tensors)
+        return kernels.plan_for(task, tensors) if is_bare_kernel else None
 
     reader = memory.native().reader
     return make_dispatcher(reader, build_plan, depth=Depth.GRADIENT, may_cache=may_cache)

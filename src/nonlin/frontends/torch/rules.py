@@ -1,7 +1,5 @@
 """The rules of a call on tensors: promotion, autocast, devices, and what may be overwritten."""
 
-from __future__ import annotations
-
 import numbers
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Every name of PyTorch's that it may change without notice, and what we do if it has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial

@@ -1,1 +1,1 @@
-"""Capture: the elementwise calls of a module's own `forward`, run as one kernel each way."""
+"""Capture: the elementwise calls of a module's own `forward`, run as one kernel."""

@@ -1,7 +1,5 @@
 """A term and those that it is made from, as the task of one kernel."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -14,7 +12,7 @@ from nonlin.ir.formula import Formula
 from nonlin.ir.graph import inputs, node, size_limit
 from nonlin.ir.value import Value, as_real
 from nonlin.models.capture.steps import NAMES, REALS, Step, Term
-from nonlin.tracing import translate
+from nonlin.tracing.binding import FUNCTIONS, translate
 
 # For each step: its result's dtype, and its operands, as earlier lines or ~i for the ith leaf.
 Lines = tuple[tuple[Step, torch.dtype, tuple[int, ...]], ...]
@@ -69,4 +67,4 @@ def formula_of(lines: Lines, compute: torch.dtype) -> Formula | None:
 
 
 def _spelled(name: str, *args: object, inplace: bool = False, **kwargs: object) -> Value:
-    return translate(f"__{name}__", *args, **kwargs)
+    return translate(FUNCTIONS, f"__{name}__", args, kwargs)

@@ -1,6 +1,4 @@
-"""Elementwise steps as one kernel each way, where that keeps no more than PyTorch would."""
-
-from __future__ import annotations
+"""Elementwise steps as one kernel, where that keeps no more than PyTorch would."""
 
 from collections.abc import Sequence
 from functools import partial

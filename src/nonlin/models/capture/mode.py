@@ -4,8 +4,6 @@ If they are all that it does, one kernel runs them. At the first call of any oth
 runs those so far, and forward goes on with plain tensors.
 """
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A call of PyTorch's, read as one step of an elementwise formula."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

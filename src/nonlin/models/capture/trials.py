@@ -1,7 +1,5 @@
 """What PyTorch itself makes of some steps, found once by running them on four elements."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -40,12 +38,12 @@ _profiles: dict[Hashable, SavedTensorProfile] = {}
 def step_result(term: Term, device: torch.device) -> StepResult:
     """The term's operands are tensors."""
     has_grad = torch.is_grad_enabled()
-    kinds = [(t.dtype, t.dim() > 0, t.requires_grad and has_grad) for t in term.operands]
-    key = term.step, _setting(device), *kinds, *term.numbers  # PyTorch refuses some numbers
+    types = [(t.dtype, t.dim() > 0, t.requires_grad and has_grad) for t in term.operands]
+    key = term.step, _setting(device), *types, *term.numbers  # PyTorch refuses some numbers
     if known := _results.get(key):
         return known
     with _trial():
-        pairs = zip(term.operands, kinds, strict=True)
+        pairs = zip(term.operands, types, strict=True)
         samples = [_sample(t, device).requires_grad_(kind[2]).clone() for t, kind in pairs]
         made = term.step.call(term.step.function, samples, term.numbers)
     if not isinstance(made, Tensor):

@@ -1,7 +1,5 @@
 """A picture of each function, its derivative, and the error of both beside PyTorch's."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path

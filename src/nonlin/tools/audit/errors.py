@@ -1,7 +1,5 @@
 """The error of each result, in units in the last place of the true value."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The inputs that an audit covers, a block at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

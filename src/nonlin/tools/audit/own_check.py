@@ -1,7 +1,5 @@
 """The check of a user's definition, whose reference is its own formula in high precision."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """A traced formula, evaluated by mpmath with so many bits that its cancellations do no harm."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType

@@ -5,8 +5,6 @@ and is arranged so that it cancels nothing that matters at that precision. `m` a
 parameters by name, as the compute type holds them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 

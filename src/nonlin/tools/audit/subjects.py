@@ -1,7 +1,5 @@
 """What is audited: our kernels or PyTorch's, on some device, with NumPy arrays in and out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +30,9 @@ class Subject:
         if step > 1:
             arrays = [np.repeat(array, step) for array in arrays]
         if self == Subject():
-            results = _in_numpy(variant, [array[::step] for array in arrays], backward)
+            arrays = [array[::step] for array in arrays]
+            found = variant.backward(1.0, *arrays) if backward else variant(*arrays)
+            results = list(found) if isinstance(found, tuple) else [found]
         else:
             results = self._in_torch(variant, arrays, backward, step)
         return np.split(results[0], 2)[::-1] if backward and variant.is_halved else results
@@ -53,8 +53,3 @@ class Subject:
             ones = torch.ones_like(results[0])
             results = torch.autograd.grad(results, tensors, ones, materialize_grads=True)
         return [result.cpu().view(as_integer).numpy().view(kind) for result in results]
-
-
-def _in_numpy(variant: Variant, arrays: list[np.ndarray], backward: bool) -> list[np.ndarray]:
-    results = variant.backward(1.0, *arrays) if backward else variant(*arrays)
-    return list(results) if isinstance(results, tuple) else [results]

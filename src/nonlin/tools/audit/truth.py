@@ -1,7 +1,5 @@
 """A reference's true values: in float64 for the narrower types, and by mpmath for float64."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """What PyTorch's allocator gives out during some work."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from itertools import accumulate
@@ -9,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from nonlin.tools.bench.timing import without_collection
+from nonlin.utils.locks import without_collection
 
 T = TypeVar("T")
 

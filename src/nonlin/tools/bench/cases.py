@@ -1,7 +1,5 @@
 """Rows that are not a built-in on random floats."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """Each activation as a user of NumPy and SciPy, or of JAX, would write it."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from types import SimpleNamespace

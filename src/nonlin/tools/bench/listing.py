@@ -1,7 +1,5 @@
 """The benchmark's rows as a table, each printed when it is done."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterable, Sequence
 

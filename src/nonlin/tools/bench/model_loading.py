@@ -1,7 +1,5 @@
 """A transformers model by name, with inputs to train it on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

@@ -1,10 +1,8 @@
 """What `patch` does for a whole model's training step: options, results and their table."""
 
-from __future__ import annotations
-
 import argparse
 
-from nonlin.dtypes import FLOAT32, DType
+from nonlin.dtypes import FLOAT32
 from nonlin.tools.reports import Json
 from nonlin.utils.extras import require
 from nonlin.utils.printing import Say, table
@@ -34,37 +32,12 @@ def model_options_given(args: argparse.Namespace) -> list[str]:
 
 
 def run_model(args: argparse.Namespace, say: Say) -> Json:
+    """A row each for the stock model, the patched one, recomputation and checkpointing."""
     dtypes = args.dtype or [FLOAT32]
     if len(dtypes) > 1:
         raise ValueError("--model takes one --dtype")
-    return measure_model(
-        args.model,
-        dtype=dtypes[0],
-        device=args.device,
-        batch=args.batch,
-        length=args.length,
-        lora=args.lora,
-        checkpointing=args.checkpointing,
-        compiled=args.compile,
-        steps=args.steps,
-        say=say,
-    )
-
-
-def measure_model(
-    name: str,
-    *,
-    dtype: DType = FLOAT32,
-    device: str = "cpu",
-    batch: int | None = None,
-    length: int | None = None,
-    lora: bool = False,
-    checkpointing: bool = False,
-    compiled: bool = False,
-    steps: int = _STEPS,
-    say: Say = print,
-) -> Json:
-    """A row each for the stock model, the patched one, recomputation and checkpointing."""
+    name, dtype, batch, length, steps = args.model, dtypes[0], args.batch, args.length, args.steps
+    lora, checkpointing, compiled = args.lora, args.checkpointing, args.compile
     for option, value, least in (("batch", batch, 1), ("length", length, 1), ("steps", steps, 0)):
         if value is not None and value < least:
             raise ValueError(f"{option} must be at least {least}, not {value}")
@@ -72,7 +45,7 @@ def measure_model(
     require("transformers", extra="models")
     from nonlin.tools.bench import model_loading, model_steps
 
-    model = model_loading.load(name, dtype, device)
+    model = model_loading.load(name, dtype, args.device)
     inputs = model_loading.example_inputs(name, model, batch, length)
     model = model_loading.for_training(model, lora=lora, checkpointing=checkpointing)
     shape = list(next(iter(inputs.values())).shape)

@@ -1,7 +1,5 @@
 """The memory and time of a training step, for one model with and without `patch`."""
 
-from __future__ import annotations
-
 import copy
 import statistics
 import time
@@ -14,8 +12,8 @@ from torch import Tensor, nn
 from nonlin.models import patch
 from nonlin.tools.bench.allocator import allocations, held_after
 from nonlin.tools.bench.model_loading import checkpoint_layers
-from nonlin.tools.bench.timing import without_collection
 from nonlin.tools.reports import Json
+from nonlin.utils.locks import without_collection
 from nonlin.utils.printing import Say, short_bytes, short_time
 
 

@@ -1,7 +1,5 @@
 """What a call costs beside its arithmetic: on 64 elements, and inside a jitted program."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

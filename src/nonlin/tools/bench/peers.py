@@ -1,7 +1,5 @@
 """The contenders. Each gives a call that does the workload, or None if it has no way to."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Measuring one row."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Throughput against size, or for one size, each function's speed against its peers'."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

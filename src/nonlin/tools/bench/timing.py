@@ -1,16 +1,14 @@
 """Interleaved timing: every contender runs in every round, so that noise falls on all alike."""
 
-from __future__ import annotations
-
 import ctypes
-import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 import numpy as np
+
+from nonlin.utils.locks import without_collection
 
 Call = Callable[[], object]
 
@@ -40,17 +38,6 @@ def interleave(
                     clock(calls[name], repeats[name] // 2)  # wakes its threads, refills the caches
                 times[name].append(clock(calls[name], repeats[name]))
     return times
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def summarise(seconds: list[float]) -> dict[str, float]:

@@ -1,7 +1,5 @@
 """What one row of the benchmark computes, and on which arrays."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Measure error against independent references. Exits with 1 if a bound is broken."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """Time the kernels beside other libraries. Exits with 1 if one computes another function."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import itertools

@@ -1,7 +1,5 @@
 """Show the processor, the frameworks and devices found, and the path that each takes."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import importlib.util
@@ -79,10 +77,12 @@ def _missing(private_api: PrivateApi) -> Iterator[Path]:
 
 
 def _jax(jax: ModuleType) -> Iterator[Path]:
-    from nonlin.frontends.jax import describe_path, jax_private
+    from nonlin.frontends.jax import jax_private
 
-    yield "cpu", describe_path()
-    yield "others", "falls back to jax.numpy operations"
+    fallback = "falls back to jax.numpy operations"
+    kernels = "CPU kernels through jax.ffi; under jit, XLA fuses the cheap functions itself"
+    yield "cpu", kernels if jax_private.has_known_ffi() else fallback
+    yield "others", fallback
     yield from _missing(jax_private.PRIVATE_API)
 
 

@@ -1,7 +1,5 @@
 """Print an activation's kernels, with a header that says how to launch them."""
 
-from __future__ import annotations
-
 import argparse
 
 from nonlin.backends.source import TARGETS

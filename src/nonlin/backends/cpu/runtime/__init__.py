@@ -1,7 +1,5 @@
 """The native code that all CPU kernels share, compiled once: layouts, threads and the launch."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from typing import NamedTuple
@@ -16,7 +14,7 @@ from nonlin.backends.cpu.runtime.walk import define_walk, prepare_loops
 from nonlin.backends.loops import LoopsField
 from nonlin.native.builder import Function
 from nonlin.native.cpython import Python, forever
-from nonlin.native.jit import Code, for_the_process
+from nonlin.native.jit import Code, compile_for_the_process, for_the_process
 from nonlin.native.target import Target, host
 from nonlin.utils.errors import KernelError
 
@@ -96,6 +94,4 @@ def runtime() -> Runtime:
 def sum_walk() -> int:
     module = ir.Module("summing")
     define_sum_walk(module, host())
-    code = Code(str(module), "sum_walk")
-    forever(code)
-    return code.addresses[0]
+    return compile_for_the_process(module, "sum_walk")[0]

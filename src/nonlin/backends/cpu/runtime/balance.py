@@ -4,8 +4,6 @@ A framework gives each thread an equal range. But cores differ, and a virtual on
 hardware. So a thread that has done its own pieces takes others', from the far end.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 from llvmlite import ir

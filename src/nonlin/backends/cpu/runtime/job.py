@@ -1,7 +1,5 @@
 """The words that describe a CPU launch to the native runtime, beside its loops."""
 
-from __future__ import annotations
-
 import struct
 from enum import IntEnum
 

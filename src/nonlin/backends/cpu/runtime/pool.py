@@ -4,8 +4,6 @@ Work is taken piece by piece from a counter and the caller takes its share, so a
 asleep, busy or lost in a fork only costs speed.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 from llvmlite import ir

@@ -1,6 +1,6 @@
 """Native code that takes a summing loop through its steps, a block of sums at a time."""
 
-from __future__ import annotations
+from enum import IntEnum
 
 from llvmlite import ir
 
@@ -15,7 +15,7 @@ from nonlin.native.target import Target
 _BLOCK = UNIT  # a page of float32, which is as far as the processor's prefetcher runs
 _SPACING = _BLOCK + 40  # words. Buffers a whole number of pages apart would fight for the cache.
 _BYTE = ir.IntType(8)
-_DIRECT, _STAGED, _STAGED_ONCE, _SUMMED, _BITS = range(5)  # how the loop reaches an operand
+_Access = IntEnum("_Access", "IN_PLACE STAGED STAGED_ONCE SUMMED BITS")  # to an operand
 
 
 def define_sum_walk(module: ir.Module, target: Target) -> Function:
@@ -29,7 +29,7 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
     depth = loops[LoopsField.DEPTH] - reduced_depth - 1
     reduced_shape = _open_ended(f, loops, 1, reduced_depth)
     shape = _open_ended(f, loops, reduced_depth + 1, depth - 1)
-    index, step = _zeros(f, depth + 1), f.stack(reduced_depth + 1)
+    index, step = f.clear(f.stack(depth + 1), depth + 1), f.stack(reduced_depth + 1)
     position, end = f.variable(first * UNIT), f.minimum(last * UNIT, loops[LoopsField.COUNT])
     addresses, starts, ways = (f.stack(operands) for _ in range(3))
     # A sum takes two floats for each element.
@@ -68,9 +68,13 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
             with f.count(0, reduced_depth) as axis:
                 moves.set(moves | strides(operand)[axis].differs(0))
             is_direct = in_row & parallel(operand)[0].equals(size(operand))
-            way = f.choose(is_direct, _DIRECT, f.choose(moves, _STAGED, _STAGED_ONCE))
+            way = f.choose(
+                is_direct, _Access.IN_PLACE, f.choose(moves, _Access.STAGED, _Access.STAGED_ONCE)
+            )
             is_marked = job[JobField.MARKS][operand]
-            ways[operand] = f.choose(is_marked, f.choose(operand < inputs, _BITS, _SUMMED), way)
+            ways[operand] = f.choose(
+                is_marked, f.choose(operand < inputs, _Access.BITS, _Access.SUMMED), way
+            )
             starts[operand] = locate(f, base(operand), parallel(operand), index, depth)
             addresses[operand] = buffer(operand)
 
@@ -95,21 +99,22 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
     def take_step(count: Word, in_row: Word, is_first: Word) -> None:
         with f.count(0, operands) as operand:
             way = ways[operand]
-            with f.when(way.equals(_DIRECT)):
+            with f.when(way.equals(_Access.IN_PLACE)):
                 addresses[operand] = shifted(operand, starts[operand])
             with f.when(
-                (way.equals(_STAGED) | (way.equals(_STAGED_ONCE) & is_first)) & (operand < inputs)
+                (way.equals(_Access.STAGED) | (way.equals(_Access.STAGED_ONCE) & is_first))
+                & (operand < inputs)
             ):
                 transfer(operand, count)
-            with f.when(way.equals(_BITS)):
+            with f.when(way.equals(_Access.BITS)):
                 reach_bits(operand, count, in_row)
             with (
-                f.when(way.equals(_SUMMED) & is_first),
+                f.when(way.equals(_Access.SUMMED) & is_first),
                 f.count(0, ((count + STEP - 1) & -STEP) * 2) as word,
             ):
                 buffer(operand)[word] = 0
         f.call(job[JobField.LOOP], count, addresses, arguments)
-        store(_STAGED, count)
+        store(_Access.STAGED, count)
 
     def store(way: int, count: Word) -> None:
         with f.count(inputs, operands) as operand, f.when(ways[operand].equals(way)):
@@ -123,13 +128,12 @@ def define_sum_walk(module: ir.Module, target: Target) -> Function:
         seam = f.choose(shape[0] >= STEP, run, f.minimum(end - position, _BLOCK))
         count = f.choose(in_row, f.minimum(run, _BLOCK) & -STEP, seam)
         choose_ways(in_row)
-        with f.count(0, reduced_depth + 1) as axis:
-            step[axis] = 0
+        f.clear(step, reduced_depth + 1)
         with f.count(0, loops[LoopsField.STEPS]) as taken:
             take_step(count, in_row, taken.equals(0))
             advance(f, step, reduced_shape, f.constant(1))
         f.call(job[JobField.FINISH], count, addresses, arguments)
-        store(_SUMMED, count)
+        store(_Access.SUMMED, count)
         position.set(position + count)
         advance(f, index, shape, count)
     f.leave()
@@ -145,13 +149,6 @@ def _open_ended(f: Function, loops: Word, first: Word | int, count: Word) -> Wor
     return shape
 
 
-def _zeros(f: Function, count: Word) -> Word:
-    words = f.stack(count)
-    with f.count(0, count) as index:
-        words[index] = 0
-    return words
-
-
 def _define_gather(module: ir.Module) -> Function:
     """gather(buffer, mask, first bit, strides, shape, depth, start index, count) packs bits."""
     f = Function(module, "gather", 8)
@@ -159,15 +156,14 @@ def _define_gather(module: ir.Module) -> Function:
     index, done = f.stack(depth + 1), f.variable(0)
     with f.count(0, depth) as axis:
         index[axis] = start[axis]
-    with f.count(0, (count + 63) >> 6) as word:
-        buffer[word] = 0
+    f.clear(buffer, (count + 63) >> 6)
     with f.repeat(lambda: done < count):
         run = f.minimum(shape[0] - index[0], count - done)
         row = locate(f, origin, strides, index, depth)
         with f.count(0, run) as column:
             at, to = row + column * strides[0], done + column
-            byte = f.word(
-                f.builder.zext(f.builder.load((mask + (at >> 3)).pointer(_BYTE)), at.value.type)
+            byte = Word(
+                f, f.builder.zext(f.builder.load((mask + (at >> 3)).pointer(_BYTE)), at.value.type)
             )
             buffer[to >> 6] = buffer[to >> 6] | ((byte >> (at & 7)) & 1) << (to & 63)
         done.set(done + run)

@@ -1,7 +1,5 @@
 """Native code that copies a stretch of a strided operand to or from a contiguous buffer."""
 
-from __future__ import annotations
-
 from llvmlite import ir
 
 from nonlin.backends.loops import OperandField

@@ -5,8 +5,6 @@ where it lies, and anything else (strides, the seam between rows, the tail) goes
 buffer. So one expression computes every element.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -137,8 +135,7 @@ def define_walk(module: ir.Module, target: Target) -> Function:
     long_rows = shape[0] >= f.choose(staged, 2 * BLOCK, STEP)
     by_rows = long_rows & staged.equals(0) & ((shape[0] % STEP).equals(0) | may_repeat)
 
-    with f.count(0, depth) as axis:
-        index[axis] = 0
+    f.clear(index, depth)
     advance(f, index, shape, position)
     with default_float_mode(f, target), f.repeat(lambda: position < end):
         done = f.variable(0)
