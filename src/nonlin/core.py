@@ -26,27 +26,25 @@ class Activation:
 
     __name__: str
     __qualname__: str
-    _definition: Definition
-    _elementwise: Activation
 
     def __new__(
         cls, definition: Definition, *, first: str | None = None, positional_inplace: bool = False
     ) -> Activation:
+        if "__call__" in vars(cls):
+            return object.__new__(cls)
         own = list(definition.signature.parameters.values())
         own = cls._declare([own[0].replace(name=first or own[0].name), *own[1:]])
-        names = [param.name for param in own]
-        has_call = "__call__" in vars(cls)  # it arranges the arrays, and calls `_elementwise`
-        kind = cls if has_call else specialise(cls, definition, own, positional_inplace)
-        self = object.__new__(kind)
+        return object.__new__(specialise(cls, definition, own, positional_inplace))
+
+    def __init__(self, definition: Definition, **declaration: object) -> None:
         self._definition = definition
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(definition.function, name))
-        if has_call:
+        if "__call__" in vars(type(self)):  # it arranges the arrays, and then calls this
             self._elementwise = Activation(definition)
-        elif definition.signature.parameters.keys() <= {*names, definition.inputs[0].name}:
+        elif all(arg.name in inspect.signature(self).parameters for arg in definition.inputs[1:]):
             definition.caller = self
         definition.activation = self
-        return self
 
     @staticmethod
     def _declare(own: list[inspect.Parameter]) -> list[inspect.Parameter]:

@@ -1,8 +1,10 @@
 """The fast path: which calls take it, and that it agrees with the path through Python."""
 
+import functools
 import gc
 import inspect
 import sys
+import typing
 
 import numpy as np
 import pytest
@@ -48,7 +50,7 @@ def test_training_runs_little_python():
 
 def test_a_plain_array_does_not_go_through_the_ufunc_protocols():
     x = sample((6, 8))
-    for call in (lambda: nonlin.gelu.backward(x, x), lambda: nonlin.swiglu(x)):
+    for call in (lambda: nonlin.sigmoid.backward(x, x), lambda: nonlin.swiglu(x)):
         assert "_hand_over" not in python_calls(call) and len(python_calls(call)) <= 45
 
 
@@ -103,6 +105,12 @@ def test_arguments_bind_as_in_python():
             with pytest.raises(TypeError, match="argument"):
                 own(*args, **kwargs)
     assert list(inspect.signature(own).parameters)[:3] == ["x", "gain", "y"]
+
+
+def test_an_activation_can_be_inspected_and_dressed_as_another_function():
+    own = functools.wraps(sample)(nonlin.activation(lambda x: x + 1))
+    assert [own(1.0) for _ in range(3)] == [2, 2, 2]
+    assert typing.get_type_hints(nonlin.gelu).keys() <= {"__name__", "__qualname__"}
 
 
 def test_a_scalar_is_never_overwritten():

@@ -244,3 +244,21 @@ def test_onnx_keeps_what_is_near_zero(dynamo, tmp_path):
     torch.onnx.export(Wrapped(model).eval(), (x,), path, input_names=["x"], dynamo=dynamo)
     (result,) = need_module("onnxruntime").InferenceSession(path).run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(result), model(x), rtol=1e-5, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "function",
+    [nonlin.prelu, nonlin.snake, lambda x, weight: nonlin.swiglu(x * weight)],
+    ids=["masked", "summed", "packed"],
+)
+def test_compiled_autograd_as_the_batch_size_changes(function):
+    torch.compiler.reset()
+    weight = torch.randn(4, requires_grad=True)
+    for size in (3, 5, 7):
+        x = torch.randn(size, 4, requires_grad=True)
+        expected = torch.autograd.grad(function(x, weight).square().sum(), (x, weight))
+        loss, weight.grad = function(x, weight).square().sum(), None
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            loss.backward()
+        torch.testing.assert_close((x.grad, weight.grad), expected)

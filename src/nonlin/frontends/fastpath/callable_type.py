@@ -12,7 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # CPython's own names, from its stable ABI.
-_Py_tp_members, _Py_TPFLAGS_HAVE_VECTORCALL = 72, 1 << 11
+_Py_tp_members, _Py_TPFLAGS_BASETYPE, _Py_TPFLAGS_HAVE_VECTORCALL = 72, 1 << 10, 1 << 11
 _Py_T_ULONGLONG, _Py_T_PYSSIZET, _Py_READONLY = 18, 19, 1
 _MEMBER_NAMES = b"_vectorcall", b"__vectorcalloffset__"  # CPython borrows these for ever
 
@@ -38,6 +38,7 @@ def with_vectorcall(base: type[T]) -> type[T]:
     )
     slots = (_Slot * 2)(_Slot(_Py_tp_members, ctypes.addressof(members)))
     name = f"{base.__module__}.{base.__name__}".encode()
-    spec = _Spec(name, offset + 8, 0, _Py_TPFLAGS_HAVE_VECTORCALL, ctypes.addressof(slots))
+    flags = _Py_TPFLAGS_BASETYPE | _Py_TPFLAGS_HAVE_VECTORCALL
+    spec = _Spec(name, offset + 8, 0, flags, ctypes.addressof(slots))
     made: type[T] = _from_spec(ctypes.byref(spec), base)
     return made

@@ -36,7 +36,7 @@ def enable_fast_path(
 
 def _binding(definition: Definition) -> tuple[bytes, dict[str, bytes], list[object]]:
     """Map the signature to places: a dispatcher's arguments, any dtype, and other options."""
-    parameters = inspect.signature(definition.caller).parameters
+    parameters = inspect.signature(definition.caller.__call__).parameters
     own = [param.name for param in (*definition.inputs, *definition.parameters)]
     passed = ["", "out", "inplace", next(iter(parameters)), *own[1:]]
     taken = passed if "dtype" in passed else [*passed, "dtype"]

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import disable, is_dynamo_compiling
 
 from nonlin.backends import layout
 from nonlin.frontends.base import halves
@@ -144,6 +145,8 @@ class PlainActivation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *grad_outputs: Tensor) -> Gradients:
+        if is_dynamo_compiling():  # compiled autograd, which must not trace our own Python
+            return disable(PlainActivation.backward)(ctx, *grad_outputs)  # type: ignore[no-any-return]
         plan, inputs = ctx.plan, ctx.saved_tensors
         if plan.axis is not None:
             given = [*halves(inputs[0], plan.axis), *grad_outputs]
@@ -186,6 +189,8 @@ class MaskedActivation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, grad_output: Tensor | None, grad_link: Tensor | None) -> Gradients:
+        if is_dynamo_compiling():
+            return disable(MaskedActivation.backward)(ctx, grad_output, grad_link)  # type: ignore[no-any-return]
         plan, shape, strides, sum_shapes = ctx.state
         if grad_output is None:
             zeros = None if grad_link is None else grad_link.new_zeros(shape)
