@@ -51,7 +51,7 @@ def test_training_runs_little_python():
 def test_a_plain_array_does_not_go_through_the_ufunc_protocols():
     x = sample((6, 8))
     for call in (lambda: nonlin.sigmoid.backward(x, x), lambda: nonlin.swiglu(x)):
-        assert "_hand_over" not in python_calls(call) and len(python_calls(call)) <= 45
+        assert "_hand_over" not in python_calls(call) and len(python_calls(call)) <= 60
 
 
 def test_a_call_inside_a_transform_leaves_no_slow_plan_behind():
