@@ -73,10 +73,10 @@ def assert_keeps_the_tails(variant, value_and_slope, rtol=3e-5):
         counted = abs(right) > 4 * FLOAT32.smallest_normal
         if variant.name == "gelu":
             counted &= abs(right) > 200 * FLOAT32.smallest_normal  # erfc itself is subnormal there
-        if expression is reference.slope and reference.root:
+        if expression is reference.derivative and reference.root:
             counted &= abs(x - reference.root) > 0.5
         if expression is reference.value and reference.value_root:
             counted &= abs(x - reference.value_root) > 0.5
-        if expression is reference.slope and variant.record.gradient_bound is None:
+        if expression is reference.derivative and variant.record.gradient_bound is None:
             counted &= abs(right) > 0.01  # it has a root in every period
         np.testing.assert_allclose(to_numpy(got)[counted], right[counted], rtol=rtol, atol=0)
