@@ -2,7 +2,7 @@
 
     python scripts/time_model_operators.py pp_lcnet [--dtype bfloat16] [--lora] [--rounds 7]
 
-Matrix products, convolutions, attention and batch norms run alike in every contender, and their
+Matrix products, convolutions and attention run alike in every contender, and their
 noise hides a few percent. So each is charged the median of all contenders for those, and its own
 time for the rest: the other operators, our kernels and Python.
 """
@@ -19,7 +19,7 @@ from nonlin.dtypes import parse_dtype
 from nonlin.tools.bench import model_loading
 from nonlin.tools.bench.model_steps import Contender
 
-SHARED = re.compile(r"aten::.*(mm|convolution|attention|batch_norm)")
+SHARED = re.compile(r"aten::.*(mm|convolution|attention)")
 
 
 def split_time(work):
